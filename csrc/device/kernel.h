@@ -59,5 +59,6 @@ bool register_builtin_kernel(std::string name, TensorKernel kernel);
 }  // namespace lazuli
 
 /// KERNEL("composite.mm", accepts_mm, run_mm);
-#define KERNEL(name, accepts, run) \
-  [[maybe_unused]] static const bool C10_ANONYMOUS_VARIABLE(kernel_) = ::lazuli::register_builtin_kernel(name, {accepts, run})
+#define KERNEL(name, accepts, run)                                     \
+  [[maybe_unused]] static const bool C10_ANONYMOUS_VARIABLE(kernel_) = \
+      ::lazuli::register_builtin_kernel(name, {accepts, run})

@@ -1,0 +1,61 @@
+// The table of lowerings, as the graph sees it. Those who write a lowering include lowering.h.
+#pragma once
+
+#include <optional>
+#include <variant>
+
+#include "stablehlo/builder.h"
+
+namespace lazuli::lowering {
+
+using hlo::DType;
+using hlo::Ints;
+using hlo::Type;
+using hlo::Value;
+using hlo::Values;
+
+/// An argument that is a constant of the program. `monostate` is None; a list of bools is `Ints`.
+using Attribute = std::variant<std::monostate, bool, int64_t, double, std::string, Ints, std::vector<double>, DType>;
+using Argument = std::variant<Attribute, Value, Values>;
+
+/// A condition on data that XLA would not report by itself.
+struct Check {
+  Value failed;   // A bool scalar.
+  Value culprit;  // An int64 scalar that replaces `{}` in the message.
+  std::string message;
+  bool is_index_error;
+};
+
+/// One call of an op, as its lowering sees it.
+struct Call {
+  std::vector<Argument> arguments;           // As in the schema.
+  std::vector<std::optional<Type>> results;  // Lists flattened; empty where the op returns None.
+  DType promoted = DType::F32;
+  std::function<Value()> random_key;
+  std::vector<Check> checks;
+};
+
+/// Thrown by a lowering that does not cover a call. The op then decomposes or falls back.
+struct Unsupported : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+enum class Family : uint8_t { Plain, Pointwise, Comparison };
+
+struct Lowering {
+  std::function<Values(const Call&)> function;
+  /// For each leading argument, whether the function takes it as a Value: a number there is a run-time input.
+  std::vector<bool> takes_value;
+  Family family = Family::Plain;
+};
+
+/// `names` are separated by spaces, as in "add.Tensor add.Scalar"; the namespace is `aten` unless given.
+bool add(std::string_view names, const Lowering& lowering);
+/// `name` is qualified, as in "aten::add.Tensor". Null if the op has no lowering.
+const Lowering* find(const std::string& name);
+std::vector<std::string> all_names();
+
+/// Emits the call into the current function, and verifies that the results have the types promised.
+Values run(const Lowering& lowering, Call& call);
+
+}  // namespace lazuli::lowering

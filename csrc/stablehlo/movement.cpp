@@ -1,0 +1,191 @@
+#include "stablehlo/movement.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "stablehlo/elementwise.h"
+
+namespace lazuli::hlo {
+namespace {
+
+// The index operand of gather and scatter: one coordinate per dimension along a new last one.
+Value index_vectors(const Values& indices) {
+  Values coordinates;
+  for (const Value& index : indices) coordinates.push_back(convert(index, DType::I64));
+  coordinates = broadcast_all(coordinates);
+  return stack(coordinates, coordinates.at(0).rank());
+}
+
+Ints sorted(Ints values) {
+  std::ranges::sort(values);
+  return values;
+}
+
+}  // namespace
+
+Ints range(int64_t begin, int64_t end) {
+  Ints values(std::max<int64_t>(end - begin, 0));
+  std::iota(values.begin(), values.end(), begin);
+  return values;
+}
+
+Ints other_dims(int64_t rank, const Ints& dims) {
+  Ints others = range(0, rank);
+  std::erase_if(others, [&](int64_t dim) { return std::ranges::count(dims, dim) != 0; });
+  return others;
+}
+
+Ints pick(const Ints& values, const Ints& positions) {
+  Ints picked;
+  for (int64_t position : positions) picked.push_back(values.at(position));
+  return picked;
+}
+
+Ints concat(Ints front, const Ints& back) {
+  std::ranges::copy(back, std::back_inserter(front));
+  return front;
+}
+
+Ints inverse_permutation(const Ints& permutation) {
+  Ints inverse(permutation.size());
+  for (int64_t i = 0; i < std::ssize(permutation); ++i) inverse.at(permutation[i]) = i;
+  return inverse;
+}
+
+Value reshape(const Value& x, const Ints& shape) {
+  if (x.shape() == shape) return x;
+  if (x.numel() != product(shape)) throw TypeError(str("cannot reshape ", x.type().brief(), " to ", list(shape)));
+  return emit("stablehlo.reshape", {x}, {x.dtype(), shape});
+}
+
+Value unsqueeze(const Value& x, int64_t dim) {
+  return reshape(x, concat(concat(pick(x.shape(), range(0, dim)), {1}), pick(x.shape(), range(dim, x.rank()))));
+}
+
+Value transpose(const Value& x, const Ints& permutation) {
+  if (std::ranges::is_sorted(permutation)) return x;
+  return emit("stablehlo.transpose", {x}, {x.dtype(), pick(x.shape(), permutation)},
+              "permutation = " + array(permutation));
+}
+
+Value broadcast_in_dim(const Value& x, const Ints& shape, const Ints& dims) {
+  if (x.shape() == shape && std::ranges::is_sorted(dims)) return x;
+  bool fits = std::ssize(dims) == x.rank();
+  for (int64_t i = 0; fits && i < x.rank(); ++i) {
+    fits = dims[i] >= 0 && dims[i] < std::ssize(shape) && (x.size(i) == 1 || x.size(i) == shape[dims[i]]);
+  }
+  if (!fits) throw TypeError(str("cannot broadcast ", x.type().brief(), " to ", list(shape)));
+  return emit("stablehlo.broadcast_in_dim", {x}, {x.dtype(), shape}, "broadcast_dimensions = " + array(dims));
+}
+
+Value broadcast_to(const Value& x, const Ints& shape) {
+  return broadcast_in_dim(x, shape, range(std::ssize(shape) - x.rank(), std::ssize(shape)));
+}
+
+Values broadcast_all(Values values) {
+  Ints shape;
+  for (const Value& value : values) {
+    if (value.rank() > std::ssize(shape)) shape = concat(Ints(value.rank() - shape.size(), 1), shape);
+    for (int64_t i = 1; i <= value.rank(); ++i) {
+      if (value.size(-i) != 1) shape[shape.size() - i] = value.size(-i);
+    }
+  }
+  for (Value& value : values) value = broadcast_to(value, shape);
+  return values;
+}
+
+Value slice(const Value& x, const Ints& starts, const Ints& limits, const Ints& steps) {
+  Ints shape;
+  for (int64_t i = 0; i < x.rank(); ++i) {
+    if (starts.at(i) < 0 || starts[i] > limits.at(i) || limits[i] > x.size(i) || steps.at(i) < 1) {
+      throw TypeError(str("cannot slice ", x.type().brief(), " from ", list(starts), " to ", list(limits)));
+    }
+    shape.push_back((limits[i] - starts[i] + steps[i] - 1) / steps[i]);
+  }
+  if (shape == x.shape()) return x;
+  return emit(
+      "stablehlo.slice", {x}, {x.dtype(), shape},
+      str("start_indices = ", array(starts), ", limit_indices = ", array(limits), ", strides = ", array(steps)));
+}
+
+Value slice(const Value& x, int64_t dim, int64_t start, int64_t limit, int64_t step) {
+  Ints starts(x.rank(), 0);
+  Ints limits = x.shape();
+  Ints steps(x.rank(), 1);
+  starts.at(dim) = start;
+  limits[dim] = limit;
+  steps[dim] = step;
+  return slice(x, starts, limits, steps);
+}
+
+Value dynamic_slice(const Value& x, const Values& starts, const Ints& sizes) {
+  if (sizes == x.shape()) return x;
+  Values operands{x};
+  std::ranges::copy(starts, std::back_inserter(operands));
+  return emit("stablehlo.dynamic_slice", operands, {x.dtype(), sizes}, "slice_sizes = " + array(sizes));
+}
+
+Value dynamic_update_slice(const Value& x, const Value& update, const Values& starts) {
+  if (update.type() == x.type()) return update;
+  Values operands{x, update};
+  std::ranges::copy(starts, std::back_inserter(operands));
+  return emit("stablehlo.dynamic_update_slice", operands, x.type());
+}
+
+Value concatenate(const Values& values, int64_t dim) {
+  if (values.size() == 1) return values[0];
+  Type result = values.at(0).type();
+  result.shape.at(dim) = 0;
+  for (const Value& value : values) result.shape[dim] += value.size(dim);
+  return emit("stablehlo.concatenate", values, result, str("dimension = ", dim));
+}
+
+Value stack(const Values& values, int64_t dim) {
+  Values parts;
+  for (const Value& value : values) parts.push_back(unsqueeze(value, dim));
+  return concatenate(parts, dim);
+}
+
+Value pad(const Value& x, const Value& fill, const Ints& low, const Ints& high, Ints interior) {
+  interior.resize(x.rank());
+  Ints shape;
+  for (int64_t i = 0; i < x.rank(); ++i) {
+    shape.push_back(low.at(i) + x.size(i) + std::max<int64_t>(x.size(i) - 1, 0) * interior[i] + high.at(i));
+  }
+  if (shape == x.shape() && low == Ints(x.rank(), 0) && low == high) return x;
+  return emit("stablehlo.pad", {x, convert(fill, x.dtype())}, {x.dtype(), shape},
+              str("edge_padding_low = ", array(low), ", edge_padding_high = ", array(high),
+                  ", interior_padding = ", array(interior)));
+}
+
+Value reverse(const Value& x, const Ints& dims) {
+  return dims.empty() ? x : emit("stablehlo.reverse", {x}, x.type(), "dimensions = " + array(dims));
+}
+
+Value gather(const Value& x, const Ints& dims, const Values& indices) {
+  Value vectors = index_vectors(indices);
+  int64_t batch = vectors.rank() - 1;
+  Type result{x.dtype(), concat(pick(vectors.shape(), range(0, batch)), pick(x.shape(), other_dims(x.rank(), dims)))};
+  if (x.numel() == 0 || result.numel() == 0) return full(result, 0);
+  Ints sizes = x.shape();
+  for (int64_t dim : dims) sizes.at(dim) = 1;
+  return emit("stablehlo.gather", {x, vectors}, result,
+              str("dimension_numbers = #stablehlo.gather<offset_dims = ", list(range(batch, result.rank())),
+                  ", collapsed_slice_dims = ", list(sorted(dims)), ", start_index_map = ", list(dims),
+                  ", index_vector_dim = ", batch, ">, slice_sizes = ", array(sizes)));
+}
+
+Value scatter(const Value& x, const Ints& dims, const Values& indices, const Value& updates, const Combine& combine) {
+  if (x.numel() == 0 || updates.numel() == 0) return x;
+  Value vectors = index_vectors(indices);
+  int64_t batch = vectors.rank() - 1;
+  Type element{x.dtype(), {}};
+  Region body{{element, element}, [&](const Values& v) { return Values{combine ? combine(v[0], v[1]) : v[1]}; }};
+  return emit("stablehlo.scatter", {x, vectors, updates}, x.type(),
+              str("scatter_dimension_numbers = #stablehlo.scatter<update_window_dims = ",
+                  list(range(batch, updates.rank())), ", inserted_window_dims = ", list(sorted(dims)),
+                  ", scatter_dims_to_operand_dims = ", list(dims), ", index_vector_dim = ", batch, '>'),
+              {body});
+}
+
+}  // namespace lazuli::hlo

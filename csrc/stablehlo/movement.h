@@ -1,0 +1,50 @@
+// Ops that rearrange elements without computing. Dimensions are never negative here. An op that would change
+// nothing returns its operand.
+#pragma once
+
+#include "stablehlo/builder.h"
+
+namespace lazuli::hlo {
+
+/// `begin, ..., end - 1`
+Ints range(int64_t begin, int64_t end);
+/// The dimensions below `rank` that are not in `dims`, ascending.
+Ints other_dims(int64_t rank, const Ints& dims);
+/// `values[i]` for each i in `positions`.
+Ints pick(const Ints& values, const Ints& positions);
+Ints concat(Ints front, const Ints& back);
+Ints inverse_permutation(const Ints& permutation);
+
+Value reshape(const Value& x, const Ints& shape);
+Value unsqueeze(const Value& x, int64_t dim);
+/// Result dimension i is dimension `permutation[i]` of `x`.
+Value transpose(const Value& x, const Ints& permutation);
+/// Dimension i of `x` becomes dimension `dims[i]` of the result; size-1 dimensions stretch.
+Value broadcast_in_dim(const Value& x, const Ints& shape, const Ints& dims);
+/// Aligns the last dimensions, as NumPy does.
+Value broadcast_to(const Value& x, const Ints& shape);
+Values broadcast_all(Values values);
+
+Value slice(const Value& x, const Ints& starts, const Ints& limits, const Ints& steps);
+Value slice(const Value& x, int64_t dim, int64_t start, int64_t limit, int64_t step = 1);
+/// Starts are scalars of one integer dtype, clamped so that the slice fits.
+Value dynamic_slice(const Value& x, const Values& starts, const Ints& sizes);
+Value dynamic_update_slice(const Value& x, const Value& update, const Values& starts);
+Value concatenate(const Values& values, int64_t dim);
+Value stack(const Values& values, int64_t dim);
+/// Negative padding crops. `interior` goes between neighbours, and defaults to none.
+Value pad(const Value& x, const Value& fill, const Ints& low, const Ints& high, Ints interior = {});
+Value reverse(const Value& x, const Ints& dims);
+
+/// Reads `x` at `indices[k]` along `dims[k]`. The indices broadcast together, and are clamped into range. The result
+/// has their shape, followed by the other dimensions of `x`.
+Value gather(const Value& x, const Ints& dims, const Values& indices);
+
+using Combine = std::function<Value(const Value&, const Value&)>;
+
+/// The inverse of `gather`, whose result's shape `updates` has: each addressed element becomes
+/// `combine(element, update)`, by default the update. Indices out of range are skipped.
+Value scatter(const Value& x, const Ints& dims, const Values& indices, const Value& updates,
+              const Combine& combine = {});
+
+}  // namespace lazuli::hlo

@@ -1,0 +1,117 @@
+#include "stablehlo/reduce.h"
+
+#include <algorithm>
+
+#include "stablehlo/elementwise.h"
+#include "stablehlo/movement.h"
+
+namespace lazuli::hlo {
+namespace {
+
+Types with_shape(const Values& values, const Ints& shape) {
+  Types types;
+  for (const Value& value : values) types.push_back({value.dtype(), shape});
+  return types;
+}
+
+Values emit_reduction(std::string_view op, Values operands, const Values& initial, const Ints& shape,
+                      const std::string& attributes, const Reducer& reducer) {
+  Types results = with_shape(operands, shape);
+  Types arguments = with_shape(operands, {});
+  std::ranges::copy(with_shape(operands, {}), std::back_inserter(arguments));
+  std::ranges::copy(initial, std::back_inserter(operands));
+  auto body = [&](const Values& v) {
+    auto middle = v.begin() + std::ssize(initial);
+    return reducer(Values(v.begin(), middle), Values(middle, v.end()));
+  };
+  return Function::current().emit(op, operands, results, attributes, {{arguments, body}});
+}
+
+Value fold(std::string_view op, const Value& x, const Value& initial, const Ints& dims, bool keepdim) {
+  if (dims.empty()) return x;
+  auto reducer = [&](const Values& a, const Values& b) { return Values{binary(op, a[0], b[0])}; };
+  return reduce({x}, {initial}, dims, reducer, keepdim)[0];
+}
+
+}  // namespace
+
+Values reduce(const Values& operands, const Values& initial, const Ints& dims, const Reducer& reducer, bool keepdim) {
+  Ints kept = operands.at(0).shape();
+  Ints shape = pick(kept, other_dims(std::ssize(kept), dims));
+  Values results = emit_reduction("stablehlo.reduce", operands, initial, shape, "dimensions = " + array(dims), reducer);
+  for (int64_t dim : dims) kept.at(dim) = 1;
+  if (keepdim) {
+    for (Value& result : results) result = reshape(result, kept);
+  }
+  return results;
+}
+
+Value sum(const Value& x, const Ints& dims, bool keepdim) {
+  return fold(x.dtype() == DType::Bool ? "stablehlo.or" : "stablehlo.add", x, constant(x.dtype(), 0), dims, keepdim);
+}
+Value prod(const Value& x, const Ints& dims, bool keepdim) {
+  return fold("stablehlo.multiply", x, constant(x.dtype(), 1), dims, keepdim);
+}
+Value amax(const Value& x, const Ints& dims, bool keepdim) {
+  return fold("stablehlo.maximum", x, lowest(x.dtype()), dims, keepdim);
+}
+Value amin(const Value& x, const Ints& dims, bool keepdim) {
+  return fold("stablehlo.minimum", x, highest(x.dtype()), dims, keepdim);
+}
+
+Values reduce_window(const Values& operands, const Values& initial, Window window, const Reducer& reducer) {
+  const Value& x = operands.at(0);
+  window.strides.resize(x.rank(), 1);
+  window.dilations.resize(x.rank(), 1);
+  window.low.resize(x.rank());
+  window.high.resize(x.rank());
+  Ints shape;
+  for (int64_t i = 0; i < x.rank(); ++i) {
+    int64_t room = window.low[i] + x.size(i) + window.high[i] - (window.sizes.at(i) - 1) * window.dilations[i] - 1;
+    shape.push_back(room < 0 ? 0 : room / window.strides[i] + 1);
+  }
+  std::string padding = join(range(0, x.rank()), [&](int64_t i) { return list({window.low[i], window.high[i]}); });
+  return emit_reduction("stablehlo.reduce_window", operands, initial, shape,
+                        str("window_dimensions = ", array(window.sizes), ", window_strides = ", array(window.strides),
+                            ", window_dilations = ", array(window.dilations), ", padding = dense<[", padding,
+                            "]> : tensor<", x.rank(), "x2xi64>"),
+                        reducer);
+}
+
+Value dot_general(const Value& a, const Value& b, const DotDims& a_dims, const DotDims& b_dims) {
+  Ints a_shared = concat(a_dims.batch, a_dims.contracting);
+  Ints b_shared = concat(b_dims.batch, b_dims.contracting);
+  if (a.dtype() != b.dtype() || pick(a.shape(), a_shared) != pick(b.shape(), b_shared)) {
+    throw TypeError(str("expected matrices of the same dtype and with matching sizes, but got ", a.type().brief(),
+                        " and ", b.type().brief()));
+  }
+  Ints shape = concat(pick(a.shape(), concat(a_dims.batch, other_dims(a.rank(), a_shared))),
+                      pick(b.shape(), other_dims(b.rank(), b_shared)));
+  Types results{{a.dtype(), shape}};
+  std::string text = "stablehlo.dot_general " + names({a, b});
+  if (!a_dims.batch.empty()) text += ", batching_dims = " + list(a_dims.batch) + " x " + list(b_dims.batch);
+  text += ", contracting_dims = " + list(a_dims.contracting) + " x " + list(b_dims.contracting);
+  return Function::current().emit_text(text + " : " + function_type({a, b}, results), {a, b}, results)[0];
+}
+
+Values sort(const Values& operands, int64_t dim, const std::function<Value(const Values&, const Values&)>& before) {
+  Types arguments;
+  for (const Value& operand : operands) arguments.resize(arguments.size() + 2, {operand.dtype(), {}});
+  auto body = [&](const Values& pairs) {
+    Values a;
+    Values b;
+    for (size_t i = 0; i < pairs.size(); ++i) (i % 2 == 0 ? a : b).push_back(pairs[i]);
+    return Values{before(a, b)};
+  };
+  return Function::current().emit("stablehlo.sort", operands, types_of(operands),
+                                  str("dimension = ", dim, ", is_stable = true"), {{arguments, body}});
+}
+
+Values while_loop(const Values& state, const std::function<Value(const Values&)>& condition,
+                  const std::function<Values(const Values&)>& body) {
+  Types types = types_of(state);
+  auto test = [&](const Values& values) { return Values{condition(values)}; };
+  return Function::current().emit("stablehlo.while", state, types, {}, {{types, test}, {types, body}});
+}
+
+}  // namespace lazuli::hlo
