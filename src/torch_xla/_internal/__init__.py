@@ -1,0 +1,1 @@
+"""Private names of PyTorch/XLA that libraries import all the same."""

@@ -1,0 +1,65 @@
+"""Reaches the tensors in batches and checkpoints, whose containers are often of classes that pytrees don't know."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import PackedSequence
+
+from torch_xla import _XLAC
+
+
+def map_tensors(fn: Callable[[torch.Tensor], torch.Tensor], data: Any) -> Any:
+    """Copy `data` with `fn` applied to its tensors. A tensor that occurs twice is converted once and stays shared."""
+    converted: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def convert(tensor: torch.Tensor) -> torch.Tensor:
+        if id(tensor) not in converted:
+            converted[id(tensor)] = (tensor, fn(tensor))  # Holding the tensor keeps its id from being reused.
+        return converted[id(tensor)][1]
+
+    return _visit(convert, data)
+
+
+def materialize(data: Any) -> None:
+    """Compute the `xla` tensors in `data`, all in one program."""
+    tensors: list[torch.Tensor] = []
+
+    def collect(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.is_xla:
+            tensors.append(tensor)
+        return tensor
+
+    _visit(collect, data)
+    if tensors:
+        _XLAC.materialize(tensors)
+
+
+def to_cpu(data: Any) -> Any:
+    """Copy `data` with its `xla` tensors moved to the CPU."""
+    materialize(data)
+    return map_tensors(lambda t: t.detach().cpu().requires_grad_(t.requires_grad) if t.is_xla else t, data)
+
+
+def _visit(fn: Callable[[torch.Tensor], torch.Tensor], data: Any) -> Any:
+    if isinstance(data, torch.Tensor):
+        return fn(data)
+    if isinstance(data, PackedSequence):  # Its batch sizes must stay on the CPU.
+        values, *indices = _visit(fn, [data.data, data.sorted_indices, data.unsorted_indices])
+        return PackedSequence(values, data.batch_sizes, *indices)
+    if isinstance(data, Mapping):
+        mapping = copy.copy(data) if isinstance(data, MutableMapping) else {}
+        for key, value in data.items():
+            mapping[key] = _visit(fn, value)
+        return mapping
+    if isinstance(data, (list, tuple)):
+        items = [_visit(fn, item) for item in data]
+        return getattr(type(data), "_make", type(data))(items)
+    if dataclasses.is_dataclass(data) and not isinstance(data, type):
+        record = copy.copy(data)
+        for field in dataclasses.fields(data):
+            object.__setattr__(record, field.name, _visit(fn, getattr(data, field.name)))
+        return record
+    return data

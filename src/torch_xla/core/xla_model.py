@@ -1,0 +1,192 @@
+"""Devices, steps, saving and collectives under the names that programs written for PyTorch/XLA use."""
+
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TextIO
+
+import torch
+from torch.types import FileLike
+
+import torch_xla
+from torch_xla import _XLAC, runtime
+from torch_xla._nested import map_tensors, materialize, to_cpu
+from torch_xla._step import add_step_closure as add_step_closure
+from torch_xla._unsupported import unsupported
+from torch_xla.core._collectives import *  # noqa: F403
+from torch_xla.core._collectives import _Groups, reduce_gradients
+
+__getattr__ = unsupported(__name__, several_replicas="reduce_scatter all_to_all collective_permute")
+
+_Device = torch.device | str
+
+
+def xla_device(n: int | None = None, devkind: str | None = None) -> torch.device:
+    """Return device `n` and make it this thread's default, or return the default."""
+    if devkind is not None and devkind.upper() != runtime.device_type():
+        raise RuntimeError(f"xla_device(): there is no {devkind} device; the platform is {runtime.device_type()}")
+    return torch_xla.device(n)
+
+
+def get_xla_supported_devices(max_devices: int | None = None) -> list[str]:
+    """Return the devices' names: `["xla:0", ...]`."""
+    return [str(device) for device in torch_xla.devices()][:max_devices]
+
+
+def xla_device_hw(device: _Device) -> str:
+    """Return the kind of hardware behind `device`, such as `"CPU"`."""
+    _check_device("xla_device_hw", device)
+    return runtime.device_type()
+
+
+def set_replication(device: _Device, devices: Sequence[_Device] | None) -> None:
+    """Accept a declaration of replicas. This process stays the only one, however many devices there are."""
+    _check_device("set_replication", device)
+
+
+def get_memory_info(device: _Device | None = None) -> dict[str, int]:
+    """Return the device's memory: `bytes_used`, `peak_bytes_used`, `bytes_limit`, `kb_free` and `kb_total`."""
+    _check_device("get_memory_info", device)
+    used, peak, limit = _XLAC.memory_info()
+    return {
+        "bytes_used": used,
+        "peak_bytes_used": peak,
+        "bytes_limit": limit,
+        "kb_free": (limit - used) // 1024,
+        "kb_total": limit // 1024,
+    }
+
+
+def mark_step(wait: bool = False, reset_scope: bool = True) -> None:
+    """Launch all pending work, as `torch_xla.sync` does."""
+    torch_xla.sync(wait, reset_scope)
+
+
+def wait_device_ops(devices: Sequence[_Device] = ()) -> None:
+    """Wait for the work that has been launched, on all devices. Pending work stays pending."""
+    _XLAC.wait()
+
+
+def unlazy(tensors: Iterable[torch.Tensor]) -> None:
+    """Compute `tensors` now."""
+    _XLAC.materialize(list(tensors))
+
+
+def optimization_barrier_(tensors: Iterable[torch.Tensor]) -> None:
+    """Keep XLA from merging or moving work across this point in the history of `tensors`."""
+    # `.data` has its own version counter, so tensors that autograd has saved stay valid.
+    values = [tensor.data for tensor in tensors]
+    if values:
+        for value, fenced in zip(values, torch.ops.lazuli.optimization_barrier(values), strict=True):
+            value.copy_(fenced)
+
+
+def optimizer_step(
+    optimizer: torch.optim.Optimizer,
+    barrier: bool = False,
+    optimizer_args: Mapping[str, Any] | None = None,
+    groups: _Groups = None,
+    pin_layout: bool = True,
+) -> Any:
+    """Average the gradients over the replicas, return `optimizer.step(**optimizer_args)`, and sync if `barrier`."""
+    reduce_gradients(optimizer, groups, pin_layout)
+    loss = optimizer.step(**(optimizer_args or {}))
+    if barrier:
+        torch_xla.sync()
+    return loss
+
+
+def get_rng_state(device: _Device | None = None) -> int:
+    """Return the state of the device's random numbers, as an integer that fits int64."""
+    _check_device("get_rng_state", device)
+    return _XLAC.get_rng_state()
+
+
+def set_rng_state(seed: int, device: _Device | None = None) -> None:
+    """Seed the device's random numbers. A value from `get_rng_state` replays the draws that followed it."""
+    _check_device("set_rng_state", device)
+    _XLAC.set_rng_state(int(seed))
+
+
+def get_stablehlo(tensors: Iterable[torch.Tensor] | None = None) -> str:
+    """Return the pending work behind `tensors`, or all of it, as StableHLO text."""
+    return _XLAC.stablehlo_text(None if tensors is None else list(tensors))
+
+
+def get_stablehlo_bytecode(tensors: Iterable[torch.Tensor] | None = None) -> bytes:
+    """Return the pending work behind `tensors`, or all of it, as StableHLO bytecode."""
+    return _XLAC.stablehlo_bytecode(None if tensors is None else list(tensors))
+
+
+def save(data: Any, file_or_path: FileLike, master_only: bool = True, global_master: bool = False) -> None:
+    """Save `data` with `torch.save`, as CPU tensors, so that it loads without this backend."""
+    torch.save(to_cpu(data), file_or_path)
+
+
+def send_cpu_data_to_device(datas: Any, device: _Device, input_sharding: object = None) -> Any:
+    """Copy the CPU tensors in `datas` to `device`. A bare tensor comes back in a list."""
+    if input_sharding is not None:
+        raise NotImplementedError("send_cpu_data_to_device(): input_sharding needs SPMD, which is not supported")
+    nested = [datas] if isinstance(datas, torch.Tensor) else datas
+    return map_tensors(lambda tensor: tensor.to(device) if tensor.is_cpu else tensor, nested)
+
+
+def get_local_ordinal() -> int:
+    """Return this replica's index among those on its host."""
+    return runtime.local_ordinal()
+
+
+def is_master_ordinal(local: bool = True) -> bool:
+    """Return whether this replica is the first: on its host if `local`, otherwise of all."""
+    return (runtime.local_ordinal() if local else runtime.global_ordinal()) == 0
+
+
+def master_print(*args: object, fd: TextIO | None = None, local: bool = False, flush: bool = False) -> None:
+    """Print on the first replica, to `fd` or standard output."""
+    if is_master_ordinal(local):
+        print(*args, file=fd, flush=flush)
+
+
+class RateTracker:
+    """Measures items per second. `smooth_factor` is the weight of the past in `rate`."""
+
+    def __init__(self, smooth_factor: float | None = None) -> None:
+        self._smooth_factor = 0.4 if smooth_factor is None else smooth_factor
+        self._start = self._last = time.perf_counter()
+        self._total = self._recent = 0.0
+        self._rate: float | None = None
+
+    def add(self, count: float) -> None:
+        """Count more items."""
+        self._total += count
+        self._recent += count
+
+    def rate(self) -> float:
+        """Return the smoothed rate, updated with the items added since the last call."""
+        if self._recent:
+            now = time.perf_counter()
+            latest = self._recent / (now - self._last)
+            past = latest if self._rate is None else self._rate
+            self._rate = self._smooth_factor * past + (1 - self._smooth_factor) * latest
+            self._last, self._recent = now, 0.0
+        return self._rate or 0.0
+
+    def global_rate(self) -> float:
+        """Return the rate since the tracker was made."""
+        return self._total / (time.perf_counter() - self._start)
+
+
+def _check_device(caller: str, device: _Device | None) -> None:
+    if device is not None and torch.device(device).type != "xla":
+        raise ValueError(f"{caller}(): expected an xla device, got {device}")
+
+
+# accelerate, transformers and Lightning call these two by name.
+def _fetch_gradients(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+
+
+def _maybe_convert_to_cpu(data: Any, convert: bool = True) -> Any:
+    if convert:
+        return to_cpu(data)
+    materialize(data)
+    return data

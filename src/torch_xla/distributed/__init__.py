@@ -1,0 +1,1 @@
+"""Loaders, launchers and layers, in their forms for one device."""

@@ -1,0 +1,86 @@
+"""Loaders that move batches to the device and end a step between them.
+
+They need no threads: `sync()` returns at once, so the next batch is read while the step runs.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+import torch_xla
+from torch_xla._nested import map_tensors
+
+
+class ParallelLoader:
+    """One pass over `cpu_loader`. The arguments that size queues and threads have no effect."""
+
+    def __init__(
+        self,
+        cpu_loader: Iterable[Any],
+        devices: Sequence[torch.device | str],
+        batchdim: int = 0,
+        batches_per_execution: int = 1,
+        loader_prefetch_size: int = 16,
+        device_prefetch_size: int = 8,
+        host_to_device_transfer_threads: int = 1,
+        input_sharding: object = None,
+    ) -> None:
+        if len(devices) != 1:
+            raise NotImplementedError(f"ParallelLoader(): only one device is supported, got {len(devices)}")
+        if input_sharding is not None:
+            raise NotImplementedError("ParallelLoader(): input_sharding needs SPMD, which is not supported")
+        if batches_per_execution < 1:
+            raise ValueError(f"ParallelLoader(): batches_per_execution must be positive, got {batches_per_execution}")
+        self._batches = _DeviceBatches(cpu_loader, torch.device(devices[0]), batches_per_execution)
+
+    def per_device_loader(self, device: torch.device | str) -> "_DeviceBatches":
+        """Return an iterator over the batches on `device`. It syncs between batches and at the end."""
+        asked, own = torch.device(device), self._batches.device
+        if (asked.type, asked.index or 0) != (own.type, own.index or 0):
+            raise ValueError(f"per_device_loader(): this loader serves {own}, not {device}")
+        return self._batches
+
+    def close(self) -> None:
+        """End the pass early."""
+        self._batches.source = iter(())
+
+
+class MpDeviceLoader:
+    """Wraps `loader` so that each pass yields batches on `device`. `kwargs` are those of `ParallelLoader`."""
+
+    def __init__(self, loader: Any, device: torch.device | str, **kwargs: Any) -> None:
+        # accelerate and transformers use these attributes by name.
+        self._loader = loader
+        self._device = device
+        self._parallel_loader_kwargs = kwargs
+
+    def __iter__(self) -> Iterator[Any]:
+        loader = ParallelLoader(self._loader, [self._device], **self._parallel_loader_kwargs)
+        return loader.per_device_loader(self._device)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+
+class _DeviceBatches(Iterator[Any]):
+    def __init__(self, loader: Any, device: torch.device, batches_per_execution: int) -> None:
+        self.device = device
+        self.source = iter(loader)
+        self._loader = loader
+        self._batches_per_execution = batches_per_execution
+        self._served = 0
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __next__(self) -> Any:
+        if self._served % self._batches_per_execution == 0:
+            torch_xla.sync()
+        try:
+            batch = next(self.source)
+        except StopIteration:
+            torch_xla.sync()
+            raise
+        self._served += 1
+        return map_tensors(lambda tensor: tensor.to(self.device), batch)

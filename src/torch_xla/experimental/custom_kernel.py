@@ -1,0 +1,39 @@
+"""Attention under the name and conventions of PyTorch/XLA's TPU kernel."""
+
+import torch
+
+
+def flash_attention(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    causal: bool = False,
+    q_segment_ids: torch.Tensor | None = None,
+    kv_segment_ids: torch.Tensor | None = None,
+    sm_scale: float = 1.0,
+    *,
+    ab: torch.Tensor | None = None,
+    partition_spec: object = None,
+    mesh: object = None,
+) -> torch.Tensor:
+    """Return `softmax((q @ k.mT + ab) * sm_scale) @ v` for `[batch, heads, length, width]` operands.
+
+    The scores are not scaled by default. A query sees only the keys with its segment id; ids are `[batch, length]`.
+    """
+    if partition_spec is not None or mesh is not None:
+        raise NotImplementedError("flash_attention(): partition_spec and mesh need SPMD, which is not supported")
+    if (q_segment_ids is None) != (kv_segment_ids is None):
+        raise ValueError("flash_attention(): expected both q_segment_ids and kv_segment_ids, or neither")
+    mask = None if ab is None else (ab * sm_scale).to(q.dtype)
+    if q_segment_ids is not None and kv_segment_ids is not None:
+        mask = _restrict(mask, q_segment_ids[:, None, :, None] == kv_segment_ids[:, None, None, :])
+    if causal and mask is not None:  # PyTorch takes either a mask or the flag.
+        mask = _restrict(mask, torch.ones(q.size(-2), k.size(-2), dtype=torch.bool, device=q.device).tril())
+    is_causal = causal and mask is None
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, scale=sm_scale)
+
+
+def _restrict(mask: torch.Tensor | None, visible: torch.Tensor) -> torch.Tensor:
+    if mask is None:
+        return visible
+    return mask & visible if mask.dtype == torch.bool else mask.where(visible, -torch.inf)

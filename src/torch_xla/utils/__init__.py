@@ -1,0 +1,1 @@
+"""Checkpointing, saving and small helpers."""

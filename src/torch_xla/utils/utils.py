@@ -1,0 +1,33 @@
+"""Small helpers that example programs use."""
+
+import itertools
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+
+class SampleGenerator:
+    """A loader that yields the same `data`, `sample_count` times in each pass."""
+
+    def __init__(self, data: Any, sample_count: int) -> None:
+        self._data = data
+        self._sample_count = sample_count
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.repeat(self._data, self._sample_count)
+
+    def __len__(self) -> int:
+        return self._sample_count
+
+
+def getenv_as(name: str, type: Callable[[str], Any], defval: Any = None) -> Any:
+    """Return the environment variable `name` converted by `type`, or `defval` if it is not set."""
+    text = os.environ.get(name)
+    if text is None:
+        return defval
+    try:
+        if type is bool:
+            return text.lower() == "true" if text.lower() in ("true", "false") else int(text) != 0
+        return type(text)
+    except ValueError:
+        raise ValueError(f"{name}: expected a value of type {type.__name__}, got {text!r}") from None
