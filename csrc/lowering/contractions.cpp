@@ -1,0 +1,71 @@
+// Matrix products. Each is one dot_general in the dtype of its operands, and none merges dimensions, since a
+// sharding would not propagate through that.
+#include "lowering/maths.h"
+
+namespace lazuli::lowering {
+namespace {
+
+Value matmul(V a, V b) { return dot_general(a, b, {{a.rank() - 1}}, {{0}}); }
+Value batched_matmul(V a, V b) { return dot_general(a, b, {{2}, {0}}, {{1}, {0}}); }
+
+LOWER("mm mv dot", matmul);
+LOWER("bmm", batched_matmul);
+LOWER("vdot", [](V a, V b) { return matmul(conj(a), b); });
+LOWER("_int_mm", [](V a, V b) { return matmul(promote(a), promote(b)); });
+
+// `beta * x + alpha * product`, except that a zero `beta` also hides NaN in `x`.
+Value accumulate(V x, V product, V beta, V alpha) {
+  Value scale = unrounded(beta);
+  return where(scale == 0, 0, scale * unrounded(x)) + unrounded(alpha) * unrounded(product);
+}
+
+LOWER("addmm addmv", [](V x, V a, V b, V beta, V alpha) { return accumulate(x, matmul(a, b), beta, alpha); });
+LOWER("baddbmm", [](V x, V a, V b, V beta, V alpha) { return accumulate(x, batched_matmul(a, b), beta, alpha); });
+LOWER("addbmm",
+      [](V x, V a, V b, V beta, V alpha) { return accumulate(x, dot_general(a, b, {{0, 2}}, {{0, 1}}), beta, alpha); });
+LOWER("addr",
+      [](V x, V a, V b, V beta, V alpha) { return accumulate(x, unsqueeze(promote(a), 1) * promote(b), beta, alpha); });
+
+LOWER("lazuli::linear", [](V x, V weight, const OptionalValue& bias) {
+  Value product = dot_general(x, weight, {{x.rank() - 1}}, {{1}});
+  return bias ? product + *bias : product;
+});
+
+LOWER("lazuli::linear_backward", [](V grad, V x, V weight) {
+  Ints leading = range(0, x.rank() - 1);
+  return Values{matmul(grad, conj(weight)), dot_general(grad, conj(x), {leading}, {leading}),
+                sum(widen(grad), leading)};
+});
+
+// The equation is explicit, and each of its labels is in two or three terms, once in each.
+LOWER("lazuli::einsum", [](std::string_view equation, V a, V b) {
+  size_t comma = equation.find(',');
+  size_t arrow = equation.find("->");
+  std::string_view left = equation.substr(0, comma);
+  std::string_view right = equation.substr(comma + 1, arrow - comma - 1);
+  std::string_view output = equation.substr(arrow + 2);
+  auto has = [](std::string_view term, char label) { return term.find(label) != std::string_view::npos; };
+  auto only = [&](std::string_view term, std::string_view other, bool is_in_other) {
+    std::string labels;
+    for (char label : term) {
+      if (has(other, label) == is_in_other) labels += label;
+    }
+    return labels;
+  };
+  auto dims = [](std::string_view labels, std::string_view term) {
+    Ints positions;
+    for (char label : labels) positions.push_back(static_cast<int64_t>(term.find(label)));
+    return positions;
+  };
+  std::string batch = only(only(output, left, true), right, true);
+  std::string contracting = only(left, output, false);
+  DotDims a_dims{dims(contracting, left), dims(batch, left)};
+  DotDims b_dims{dims(contracting, right), dims(batch, right)};
+  std::string a_free = only(left, right, false);
+  std::string b_free = only(right, left, false);
+  if (output == batch + b_free + a_free && !a_free.empty() && !b_free.empty()) return dot_general(b, a, b_dims, a_dims);
+  return transpose(dot_general(a, b, a_dims, b_dims), dims(output, batch + a_free + b_free));
+});
+
+}  // namespace
+}  // namespace lazuli::lowering

@@ -1,0 +1,50 @@
+// Ops that make a tensor from numbers. The shape and the dtype are always those that PyTorch promised.
+#include "lowering/maths.h"
+
+namespace lazuli::lowering {
+namespace {
+
+Value filled(V value) { return broadcast_to(convert(value, result_type().dtype), result_type().shape); }
+
+LOWER("zero zeros zeros_like new_zeros", [] { return full(result_type(), 0); });
+LOWER("ones ones_like new_ones", [] { return full(result_type(), 1); });
+LOWER("scalar_tensor", filled);
+LOWER("full", [](const Ints& /*size*/, V value) { return filled(value); });
+LOWER("fill.Scalar fill.Tensor full_like", [](V /*x*/, V value) { return filled(value); });
+LOWER("new_full", [](V /*x*/, const Ints& /*size*/, V value) { return filled(value); });
+
+Value positions(DType dtype, int64_t dim = 0) { return iota({dtype, result_type().shape}, dim); }
+
+LOWER("eye eye.m", [] { return positions(DType::I64, 0) == positions(DType::I64, 1); });
+
+Value arange(V start, V step) {
+  DType dtype = is_integer(result_type().dtype) ? DType::I64 : DType::F64;
+  return convert(start, dtype) + convert(step, dtype) * positions(dtype);
+}
+
+LOWER("arange", [](V /*end*/) { return positions(DType::I64); });
+LOWER("arange.start", [](V start, V /*end*/) { return arange(start, constant(DType::I64, 1)); });
+LOWER("arange.start_step", [](V start, V /*end*/, V step) { return arange(start, step); });
+
+// Each half counts from its own end, so that both ends are exact.
+Value evenly_spaced(V start, V end, int64_t steps) {
+  if (steps == 1) return reshape(start, {1});
+  Value index = positions(DType::I64);
+  Value step = (end - start) / (steps - 1);
+  return where(index < steps / 2, start + step * convert(index, step.dtype()),
+               end - step * convert(steps - 1 - index, step.dtype()));
+}
+
+Value precise(V x) { return convert(x, is_complex(result_type().dtype) ? DType::C128 : DType::F64); }
+
+LOWER("linspace linspace.Tensor_Tensor linspace.Tensor_Scalar linspace.Scalar_Tensor",
+      [](V start, V end, int64_t steps) {
+        return evenly_spaced(precise(promote(start)), precise(promote(end)), steps);
+      });
+LOWER("logspace logspace.Tensor_Tensor logspace.Tensor_Scalar logspace.Scalar_Tensor",
+      [](V start, V end, int64_t steps, double base) {
+        return pow(base, evenly_spaced(precise(start), precise(end), steps));
+      });
+
+}  // namespace
+}  // namespace lazuli::lowering
