@@ -1,0 +1,116 @@
+"""Time whole training steps on the xla device, beside eager PyTorch and Inductor, and print Markdown tables.
+
+Each backend has its own process. After four warm-up steps they take turns at short bursts, so that the machine's drift
+hits all alike. A time counts only if the fourth step's losses agree and nothing fell back.
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import math
+import os
+import sys
+
+import torch
+
+from benchmarks import machine, report
+from benchmarks.worker import Worker
+from benchmarks.workloads import BACKENDS, STANDARD, WORKLOADS
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}, or all (default: {' '.join(STANDARD)})")
+    add("--backend", choices=BACKENDS, default="xla", help="the backend to measure (default: xla)")
+    add("--peers", default="eager,inductor", help="the backends to compare it with (default: eager,inductor)")
+    add("--autocast", action="store_true", help="run every backend under bfloat16 autocast")
+    add("--threads", type=int, help="the number of cores to use (default: all)")
+    add("--batch-multiplier", type=float, default=1, metavar="X", help="scale each workload's batch size")
+    add("--rounds", type=int, default=9, help="the number of bursts for each backend (default: 9)")
+    add("--burst", type=float, default=0.5, metavar="SECONDS", help="the length of a burst (default: 0.5)")
+    add("--memory", action="store_true", help="instead, follow resident memory over 1,000 steps (default: of mlp)")
+    args = parser.parse_args()
+
+    if args.workloads == ["all"]:
+        args.workloads = list(WORKLOADS)
+    args.workloads = args.workloads or (["mlp"] if args.memory else list(STANDARD))
+    peers = [peer.strip() for peer in args.peers.split(",")]
+    for kind, names, known in (("workload", args.workloads, WORKLOADS), ("peer", peers, BACKENDS)):
+        if unknown := [name for name in names if name not in known]:
+            parser.error(f"unknown {kind} {unknown[0]!r}: choose from {', '.join(known)}")
+    args.backends = list(dict.fromkeys([args.backend, *peers]))
+    for option in ("batch_multiplier", "rounds", "burst"):
+        if not 0 < getattr(args, option) < math.inf:
+            parser.error(f"--{option.replace('_', '-')} must be positive")
+    cores = len(os.sched_getaffinity(0))
+    if args.threads is not None and not 1 <= args.threads <= cores:
+        parser.error(f"--threads must be from 1 to {cores}, the number of cores here")
+    return args
+
+
+def limit_threads(count: int) -> None:
+    """Confine this process and its workers to `count` cores. XLA sizes its pool by the cores it may use."""
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:count])
+    os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(count)
+    torch.set_num_threads(count)
+
+
+def start(name: str, backend: str, args: argparse.Namespace) -> Worker:
+    return Worker(name=name, backend=backend, autocast=args.autocast, batch_multiplier=args.batch_multiplier)
+
+
+def measure(name: str, args: argparse.Namespace) -> report.Result:
+    gflop = machine.step_gflop(name, args.batch_multiplier)
+    machine.wait_until_idle()
+    workers, runs = {}, {}
+    with contextlib.ExitStack() as stack:
+        for backend in args.backends:
+            print(f"{name}: warming up {backend}", file=sys.stderr)
+            workers[backend] = stack.enter_context(start(name, backend, args))
+            runs[backend] = report.Run(**workers[backend].call("warm_up"))
+        print(f"{name}: timing {args.rounds} rounds", file=sys.stderr)
+        for index in range(args.rounds):
+            first = index % len(args.backends)
+            for backend in args.backends[first:] + args.backends[:first]:
+                runs[backend].rounds.append(workers[backend].call("burst", args.burst))
+        runs = {backend: dataclasses.replace(run, **workers[backend].call("totals")) for backend, run in runs.items()}
+    return report.Result(name, args.autocast, gflop, runs)
+
+
+def follow_memory(name: str, args: argparse.Namespace) -> dict[str, str]:
+    with start(name, args.backend, args) as worker:
+        worker.call("warm_up")
+        sizes = {steps: worker.call("memory_after", 100) for steps in range(100, 1001, 100)}
+    columns = {f"Step {steps:,}": f"{size:.1f}" for steps, size in sizes.items()}
+    return {"Resident MiB": f"`{name}` on {args.backend}", **columns, "Growth": f"{sizes[1000] - sizes[100]:+.1f}"}
+
+
+def main() -> int:
+    args = parse_arguments()
+    if args.threads:
+        limit_threads(args.threads)
+    precision = "bfloat16 autocast" if args.autocast else "float32"
+    setting = f"{machine.cpu_name()}, {len(os.sched_getaffinity(0))} cores, torch {torch.__version__}, {precision}"
+    if args.batch_multiplier != 1:
+        setting += f", batches times {args.batch_multiplier:g}"
+    if args.memory:
+        print(f"{setting}.\n\n{report.table([follow_memory(name, args) for name in args.workloads])}")
+        return 0
+
+    results, failed, rate = [], False, 0.0
+    for name in args.workloads:
+        rate = max(rate, machine.matmul_gflops())
+        try:
+            results.append(measure(name, args))
+        except ChildProcessError as error:
+            print(f"error: {error}", file=sys.stderr)
+            failed = True
+    if results:
+        print(f"{setting}, {args.rounds} rounds. Best float32 matmul: {rate:.0f} GFLOP/s.\n")
+        print(report.render(results, rate))
+    return int(failed or any(result.faults() for result in results))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,60 @@
+"""What the machine is and can do, and what this process uses of it."""
+
+import platform
+import time
+import timeit
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+from benchmarks import workloads
+
+
+def _field(path: str, name: str) -> str | None:
+    lines = (line.partition(":") for line in Path(path).read_text().splitlines())
+    return next((value.strip() for key, _, value in lines if key.strip() == name), None)
+
+
+def cpu_name() -> str:
+    """Return the CPU's name. A virtual machine's is often vague, so the family and model follow."""
+    name, family, model = (_field("/proc/cpuinfo", key) for key in ("model name", "cpu family", "model"))
+    return f"{name} (family {family}, model {model})" if name else platform.machine()
+
+
+def memory_mib(peak: bool = False) -> float:
+    """Return this process's resident memory."""
+    return int(str(_field("/proc/self/status", "VmHWM" if peak else "VmRSS")).split()[0]) / 1024
+
+
+def wait_until_idle() -> None:
+    """Return once this process's thread pools have stopped spinning, so that they can't slow the next process."""
+    for _ in range(250):
+        before = time.process_time()
+        time.sleep(0.02)
+        if time.process_time() - before < 0.001:
+            return
+    raise RuntimeError("this process still uses the CPU 5 s after its work; is OMP_WAIT_POLICY set to ACTIVE?")
+
+
+def step_gflop(name: str, batch_multiplier: float) -> float:
+    """Count a step's matmul and convolution work, with attention unmasked."""
+    model, batch = workloads.build(name, batch_multiplier)
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        model(**batch)["loss"].backward()
+    return counter.get_total_flops() / 1e9
+
+
+def matmul_gflops() -> float:
+    """Return the best float32 rate of PyTorch's BLAS and of oneDNN."""
+    best = 0.0
+    for size in (1024, 2048):
+        a, b = torch.randn(2, size, size)
+        calls = [partial(torch.mm, a, b, out=torch.empty_like(a))]
+        if torch.backends.mkldnn.is_available():
+            calls.append(partial(torch.nn.functional.linear, a.to_mkldnn(), b.to_mkldnn()))
+        seconds = min(min(timeit.repeat(call, number=1, repeat=4)) for call in calls)
+        best = max(best, 2 * size**3 / seconds / 1e9)
+    return best

@@ -1,0 +1,144 @@
+"""The workloads: each is a model, one batch, and a whole training step on it.
+
+To profile one: `step = TrainingStep("gpt2", "xla")`, then call `step()` in a loop.
+"""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+Batch = dict[str, torch.Tensor]
+BACKENDS = ("xla", "eager", "inductor")
+
+
+@dataclass(frozen=True)
+class Workload:
+    """`build(batch_size)` returns a model and its keyword arguments. The model returns a mapping with a `loss`."""
+
+    build: Callable[[int], tuple[nn.Module, Batch]]
+    batch_size: int
+    dropout: bool = False
+
+
+class MLP(nn.Module):
+    """Many small layers, so that a step's time is all overhead."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        hidden = [layer for _ in range(6) for layer in (nn.Linear(128, 128), nn.LayerNorm(128), nn.GELU())]
+        self.layers = nn.Sequential(nn.Linear(64, 128), nn.GELU(), *hidden, nn.Linear(128, 10))
+
+    def forward(self, features: torch.Tensor, labels: torch.Tensor) -> Batch:
+        return {"loss": nn.functional.cross_entropy(self.layers(features), labels)}
+
+
+def _model(class_name: str, **config: Any) -> nn.Module:
+    import transformers  # Slow to import, and `mlp` doesn't need it.
+
+    model_class = getattr(transformers, class_name)
+    return model_class(model_class.config_class(**config))
+
+
+def _text(size: int, length: int, vocabulary: int = 8192) -> Batch:
+    tokens = torch.randint(vocabulary, (size, length))
+    return {"input_ids": tokens, "labels": tokens}
+
+
+def _images(size: int) -> Batch:
+    return {"pixel_values": torch.randn(size, 3, 64, 64), "labels": torch.randint(10, (size,))}
+
+
+_ENCODER = {"num_hidden_layers": 4, "hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 4}
+
+
+def _mlp(size: int) -> tuple[nn.Module, Batch]:
+    return MLP(), {"features": torch.randn(size, 64), "labels": torch.randint(10, (size,))}
+
+
+def _gpt2(size: int, layers: int = 4, width: int = 256, vocabulary: int = 8192) -> tuple[nn.Module, Batch]:
+    shape = {"n_layer": layers, "n_embd": width, "n_head": width // 64, "vocab_size": vocabulary}
+    no_dropout = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+    model = _model("GPT2LMHeadModel", **shape, **no_dropout, use_cache=False, bos_token_id=0, eos_token_id=0)
+    return model, _text(size, 128, vocabulary)
+
+
+def _llama(size: int) -> tuple[nn.Module, Batch]:
+    shape = {**_ENCODER, "intermediate_size": 704, "num_key_value_heads": 2, "vocab_size": 8192}
+    return _model("LlamaForCausalLM", **shape, use_cache=False), _text(size, 512)
+
+
+def _bert(size: int) -> tuple[nn.Module, Batch]:
+    model = _model("BertForSequenceClassification", **_ENCODER, vocab_size=8192)
+    return model, {**_text(size, 128), "labels": torch.randint(2, (size,))}
+
+
+def _resnet(size: int) -> tuple[nn.Module, Batch]:
+    shape = {"layer_type": "basic", "depths": [2, 2, 2, 2], "hidden_sizes": [64, 128, 256, 512]}
+    return _model("ResNetForImageClassification", **shape, num_labels=10), _images(size)
+
+
+def _vit(size: int) -> tuple[nn.Module, Batch]:
+    return _model("ViTForImageClassification", **_ENCODER, image_size=64, patch_size=8, num_labels=10), _images(size)
+
+
+def _t5(size: int) -> tuple[nn.Module, Batch]:
+    shape = {"num_layers": 3, "d_model": 256, "d_ff": 1024, "d_kv": 64, "num_heads": 4, "vocab_size": 8192}
+    model = _model("T5ForConditionalGeneration", **shape, dropout_rate=0.0, use_cache=False, decoder_start_token_id=0)
+    return model, {**_text(size, 128), "labels": torch.randint(8192, (size, 64))}
+
+
+WORKLOADS = {
+    "mlp": Workload(_mlp, 32),
+    "gpt2": Workload(_gpt2, 8),
+    "llama": Workload(_llama, 2),
+    "bert": Workload(_bert, 8, dropout=True),
+    "resnet": Workload(_resnet, 16),
+    "distilgpt2": Workload(partial(_gpt2, layers=6, width=768, vocabulary=50257), 4),
+    "vit": Workload(_vit, 16),
+    "t5": Workload(_t5, 8),
+}
+STANDARD = ("mlp", "gpt2", "llama", "bert", "resnet")
+
+
+def build(name: str, batch_multiplier: float = 1) -> tuple[nn.Module, Batch]:
+    """Return a workload's model and batch on the CPU, the same at every call."""
+    workload = WORKLOADS[name]
+    torch.manual_seed(0)
+    model, batch = workload.build(max(1, round(workload.batch_size * batch_multiplier)))
+    return model.train(), batch
+
+
+class TrainingStep:
+    """Calling it runs one step to the end and returns the loss. The peers get fused AdamW, their fastest."""
+
+    def __init__(self, name: str, backend: str, autocast: bool = False, batch_multiplier: float = 1) -> None:
+        self.device = "xla" if backend == "xla" else "cpu"
+        self._sync: Callable[[], None] = lambda: None
+        if backend == "xla":
+            import torch_xla
+
+            self._sync = partial(torch_xla.sync, wait=True)
+        model, batch = build(name, batch_multiplier)
+        self.model = model.to(self.device)
+        self.batch = {key: value.to(self.device) for key, value in batch.items()}
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-4, fused=None if backend == "xla" else True)
+        self._forward = torch.compile(self.model) if backend == "inductor" else self.model
+        self._autocast = autocast
+        self.recording_seconds = 0.0
+        self._sync()
+
+    def __call__(self) -> float:
+        start = time.perf_counter()
+        self.optimizer.zero_grad()
+        with torch.autocast(self.device, torch.bfloat16, enabled=self._autocast):
+            loss = self._forward(**self.batch)["loss"]
+        loss.backward()
+        self.optimizer.step()
+        self.recording_seconds = time.perf_counter() - start
+        self._sync()
+        return loss.item()
