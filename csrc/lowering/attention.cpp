@@ -1,0 +1,82 @@
+// Scaled dot-product attention on [batch, heads, tokens, features], with the softmax in the wide dtype.
+#include "lowering/maths.h"
+#include "lowering/random.h"
+
+namespace lazuli::lowering {
+namespace {
+
+constexpr int64_t kHeads = 1;
+constexpr int64_t kRows = 2;
+constexpr int64_t kColumns = 3;
+
+// Contracts a dimension of `a` with one of `b` for each head, in the dtype of `b`.
+Value contract(V a, int64_t a_dim, V b, int64_t b_dim) {
+  return dot_general(convert(a, b.dtype()), b, {{a_dim}, {0, kHeads}}, {{b_dim}, {0, kHeads}});
+}
+
+// Keys or values, with a head for each head of the query.
+Value repeat_heads(V x, V query) {
+  int64_t heads = query.size(kHeads);
+  if (x.size(kHeads) == heads) return x;
+  Ints groups{x.size(0), x.size(kHeads), heads / x.size(kHeads), x.size(kRows), x.size(kColumns)};
+  return reshape(broadcast_in_dim(x, groups, {0, 1, 3, 4}), {x.size(0), heads, x.size(kRows), x.size(kColumns)});
+}
+
+// The gradient of `x`, given that of its repeated heads.
+Value sum_heads(V grad, V x) {
+  if (x.shape() == grad.shape()) return grad;
+  Ints groups{x.size(0), x.size(kHeads), grad.size(kHeads) / x.size(kHeads), x.size(kRows), x.size(kColumns)};
+  return sum(reshape(widen(grad), groups), {2});
+}
+
+Softmax attend(V query, V key, const OptionalValue& mask, bool is_causal, double scale) {
+  Value scores = widen(contract(query, kColumns, key, kColumns)) * scale;
+  Value never = lowest(scores.dtype());
+  if (mask)
+    scores = mask->dtype() == DType::Bool ? where(*mask, scores, never) : scores + convert(*mask, scores.dtype());
+  if (is_causal) {
+    Type pairs{DType::I32, {query.size(kRows), key.size(kRows)}};
+    scores = where(iota(pairs, 1) <= iota(pairs, 0), scores, never);
+  }
+  return Softmax::safe(scores, {kColumns});
+}
+
+Value dropout(V x, V probability, V seed) {
+  Value keep = random_uniform(bitcast(seed, DType::U64), {DType::F32, x.shape()}) >= convert(probability, DType::F32);
+  return where(keep, x * (1 / (1 - convert(probability, x.dtype()))), 0);
+}
+
+LOWER("lazuli::scaled_dot_product_attention",
+      [](V query, V key, V value, const OptionalValue& mask, bool is_causal, double scale, V dropout_p, V seed) {
+        constexpr size_t kDropoutArgument = 6;
+        Softmax softmax = attend(query, repeat_heads(key, query), mask, is_causal, scale);
+        Value weights = softmax.probabilities();
+        if (!is_constant(kDropoutArgument)) weights = dropout(weights, dropout_p, seed);
+        return Values{contract(weights, kColumns, repeat_heads(value, query), kRows),
+                      reshape(softmax.logsumexp(), result_type(1).shape)};
+      });
+
+// The softmax is computed afresh. In a row that is masked by the least finite number, `logsumexp` has lost the sum.
+LOWER("lazuli::scaled_dot_product_attention_backward",
+      [](V grad, V query, V key, V value, const OptionalValue& mask, V /*output*/, V /*logsumexp*/, bool is_causal,
+         double scale, bool mask_requires_grad, V dropout_p, V seed) {
+        constexpr size_t kDropoutArgument = 10;
+        auto drop = [&](V x) { return is_constant(kDropoutArgument) ? x : dropout(x, dropout_p, seed); };
+        Value keys = repeat_heads(key, query);
+        Value weights = attend(query, keys, mask, is_causal, scale).probabilities();
+        Value grad_weights = drop(widen(contract(grad, kColumns, repeat_heads(value, query), kColumns)));
+        Value grad_scores = softmax_backward(grad_weights, weights, {kColumns});
+        Value grad_products = convert(grad_scores * scale, query.dtype());
+        Value grad_mask;
+        if (mask_requires_grad) {
+          Ints shared = range(0, grad_scores.rank());
+          std::erase_if(shared, [&](int64_t dim) { return mask.value().size(dim) == grad_scores.size(dim); });
+          grad_mask = sum(grad_scores, shared, true);
+        }
+        return Values{contract(grad_products, kColumns, keys, kRows),
+                      sum_heads(contract(grad_products, kRows, query, kRows), key),
+                      sum_heads(contract(drop(weights), kRows, grad, kRows), value), grad_mask};
+      });
+
+}  // namespace
+}  // namespace lazuli::lowering
