@@ -1,0 +1,52 @@
+"""Checks OpInfos against eager. A run of all ops in all dtypes also writes docs/coverage.md."""
+
+import argparse
+import fnmatch
+import sys
+import time
+from pathlib import Path
+
+from tests.opinfo import report, worker
+from tests.opinfo.exceptions import surprises
+from tests.opinfo.runner import DTYPES, OPS, jobs
+
+PAGE = Path(__file__).parents[2] / "docs" / "coverage.md"
+SLOW_SECONDS = 10
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.opinfo", description=__doc__)
+    parser.add_argument("ops", nargs="*", help="names or patterns, such as add or 'linalg.*' (default: all)")
+    parser.add_argument(
+        "--dtypes", nargs="+", default=DTYPES, choices=[*DTYPES, "float16", "float64", "complex64", "int32", "uint8"]
+    )
+    parser.add_argument("--samples", type=int, help="the most samples per op and dtype (default: all)")
+    parser.add_argument("--seed", type=int, default=0, help="chooses the samples and their values")
+    parser.add_argument("--verbose", action="store_true", help="print every failure and fallback, listed or not")
+    options = parser.parse_args()
+    for pattern in options.ops:
+        if not fnmatch.filter(OPS, pattern):
+            parser.error(f"no OpInfo matches {pattern!r}")
+    names = [name for name in OPS if any(fnmatch.fnmatchcase(name, pattern) for pattern in options.ops or ["*"])]
+
+    results = []
+    start = time.monotonic()
+    for result in worker.run(jobs(names, options.dtypes), options.samples, options.seed):
+        results.append(result)
+        everything = result.failures + [f"fallback: {op}" for op in result.fallbacks]
+        # The first problem of each kind stands for the rest.
+        firsts = {problem.partition(":")[0]: problem for problem in reversed(surprises(result))}
+        for line in everything if options.verbose else reversed(firsts.values()):
+            print(f"{result.name} {result.dtype}: {line}", flush=True)
+        if (seconds := time.monotonic() - start) > SLOW_SECONDS:
+            print(f"{result.name} {result.dtype}: took {seconds:.0f} s", flush=True)
+        start = time.monotonic()
+
+    print(report.figures(results))
+    if not options.ops and options.dtypes == DTYPES:
+        PAGE.write_text(report.page(results, options.samples, options.seed))
+    return any(surprises(result) for result in results)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
