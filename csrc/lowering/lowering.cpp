@@ -46,6 +46,7 @@ Values run_function(const Lowering& lowering, Call& call) {
   for (size_t i = 0; i < lowering.takes_value.size(); ++i) {
     Argument& argument = call.arguments.at(i);
     if (!lowering.takes_value[i] || detail::is_none(argument)) continue;
+    if (std::holds_alternative<Attribute>(argument)) call.constants.push_back(i);
     argument = as_value(argument);
     if (lowering.family != Family::Plain) argument = convert_for_family(std::get<Value>(argument), lowering.family);
   }
@@ -104,6 +105,7 @@ const Type& result_type(size_t index) {
 }
 
 bool has_result(size_t index) { return current_call->results.at(index).has_value(); }
+bool is_constant(size_t position) { return std::ranges::count(current_call->constants, position) != 0; }
 DType promoted_dtype() { return current_call->promoted; }
 Value random_key() { return bitcast(current_call->random_key(), DType::U64); }
 

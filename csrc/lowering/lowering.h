@@ -33,6 +33,8 @@ const Type& result_type(size_t index = 0);
 bool has_result(size_t index);
 /// The dtype that PyTorch's promotion rules give all the op's tensors and numbers.
 DType promoted_dtype();
+/// Whether the number at this position, which the lowering takes as a Value, is a constant: the schema's default.
+bool is_constant(size_t position);
 /// A uint64 scalar that is new at each call of this function, and at each run of the program.
 Value random_key();
 

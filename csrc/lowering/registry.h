@@ -32,7 +32,8 @@ struct Call {
   std::vector<std::optional<Type>> results;  // Lists flattened; empty where the op returns None.
   DType promoted = DType::F32;
   std::function<Value()> random_key;
-  std::vector<Check> checks;
+  std::vector<size_t> constants;  // Filled by `run`: the positions where it made a Value of an attribute.
+  std::vector<Check> checks;      // Filled by `run`.
 };
 
 /// Thrown by a lowering that does not cover a call. The op then decomposes or falls back.
