@@ -1,0 +1,255 @@
+// Reading and writing at tensors of indices. XLA would clamp or skip a bad index, so every op checks its own.
+#include "lowering/indexing.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "lowering/scanning.h"
+
+namespace lazuli::lowering {
+namespace {
+
+// The permutation that moves the first `count` of `rank` dimensions so that they start at `to`.
+Ints leading_to(int64_t rank, int64_t count, int64_t to) {
+  return concat(concat(range(count, count + to), range(0, count)), range(count + to, rank));
+}
+
+Values coordinates_along(int64_t dim, const Value& index) {
+  Values coordinates;
+  for (int64_t i = 0; i < index.rank(); ++i) coordinates.push_back(i == dim ? index : positions(index.shape(), i));
+  return coordinates;
+}
+
+}  // namespace
+
+Value move_dim(const Value& x, int64_t from, int64_t to) {
+  Ints order = other_dims(x.rank(), {from});
+  order.insert(order.begin() + to, from);
+  return transpose(x, order);
+}
+
+Value take_slices(const Value& x, int64_t dim, const Value& index) {
+  Value slices = gather(x, {dim}, {index});
+  return transpose(slices, leading_to(slices.rank(), index.rank(), dim));
+}
+
+Value add_slices(const Value& slices, int64_t dim, const Value& index, int64_t size) {
+  Ints shape = concat(concat(pick(slices.shape(), range(0, dim)), {size}),
+                      pick(slices.shape(), range(dim + index.rank(), slices.rank())));
+  Value updates = transpose(slices, inverse_permutation(leading_to(slices.rank(), index.rank(), dim)));
+  return scatter(full({slices.dtype(), shape}, 0), {dim}, {index}, updates, plus);
+}
+
+Value take_along(const Value& x, int64_t dim, const Value& index) {
+  return gather(x, range(0, x.rank()), coordinates_along(dim, index));
+}
+
+Value put_along(const Value& x, int64_t dim, const Value& index, const Value& updates, const Combine& combine) {
+  return scatter(x, range(0, x.rank()), coordinates_along(dim, index), updates, combine);
+}
+
+Value plus(const Value& a, const Value& b) { return a.dtype() == DType::Bool ? a | b : a + b; }
+
+namespace {
+
+Value checked(const Value& index, int64_t size) {
+  check_range(index, 0, size);
+  return index;
+}
+
+// For the ops whose negative indices count from the end.
+Value wrapped(const Value& index, int64_t size) {
+  check_range(index, -size, size);
+  Value wide = convert(index, DType::I64);
+  return where(wide < 0, wide + size, wide);
+}
+
+// The arguments of `scatter`, to which each way of addressing comes down.
+struct Write {
+  Ints dims;
+  Values indices;
+  Value updates;
+};
+
+Value assign(const Value& x, const Write& write) {
+  return reshape(scatter(at_least_1d(x), write.dims, write.indices, convert(write.updates, x.dtype())), x.shape());
+}
+
+// How to combine values, and the value that changes nothing.
+std::pair<Combine, Value> reduction(std::string_view name, DType dtype) {
+  if (name == "amax") return {[](const Value& a, const Value& b) { return max(a, b); }, lowest(dtype)};
+  if (name == "amin") return {[](const Value& a, const Value& b) { return min(a, b); }, highest(dtype)};
+  if (name == "max" || name == "min") return reduction(str('a', name), dtype);
+  if (name == "prod" || name == "multiply") return {std::multiplies(), constant(dtype, 1)};
+  return {plus, constant(dtype, 0)};
+}
+
+Value accumulate(const Value& x, const Write& write, std::string_view name = "sum", bool include_self = true) {
+  auto fold = [&](Value start, const Value& updates) {
+    auto [combine, neutral] = reduction(name, start.dtype());
+    if (!include_self) start = assign(start, {write.dims, write.indices, broadcast_to(neutral, updates.shape())});
+    return scatter(start, write.dims, write.indices, convert(updates, start.dtype()), combine);
+  };
+  Value total = fold(widen(at_least_1d(x)), write.updates);
+  if (name != "mean") return reshape(total, x.shape());
+  Value count = fold(full({DType::I64, total.shape()}, 1), full({DType::I64, write.updates.shape()}, 1));
+  if (is_floating(x.dtype()) || is_complex(x.dtype())) return reshape(total / convert(count, total.dtype()), x.shape());
+  total = convert(total, DType::I64);
+  return reshape(where(total < 0, total - count + 1, total) / count, x.shape());  // Rounds down.
+}
+
+// NumPy's advanced indexing.
+struct Subscript {
+  Subscript(const Value& x, const Values& subscripts) {
+    for (int64_t dim = 0; dim < std::ssize(subscripts); ++dim) {
+      const Value& index = subscripts[dim];
+      if (!index.defined()) continue;
+      if (index.dtype() == DType::Bool || index.dtype() == DType::U8) throw Unsupported("an index is a mask");
+      dims.push_back(dim);
+      indices.push_back(index);
+    }
+    if (dims.empty()) throw Unsupported("there is no index");
+    indices = broadcast_all(indices);
+    shape = concat(indices[0].shape(), pick(x.shape(), other_dims(x.rank(), dims)));
+    bool adjacent = dims.back() - dims.front() + 1 == std::ssize(dims);
+    order = leading_to(std::ssize(shape), indices[0].rank(), adjacent ? dims.front() : 0);
+    for (size_t i = 0; i < dims.size(); ++i) indices[i] = wrapped(indices[i], x.size(dims[i]));
+  }
+
+  Ints dims;
+  Values indices;
+  Ints shape;  // Of what `gather` gives,
+  Ints order;  // and the permutation from there to PyTorch's order.
+};
+
+LOWER("index.Tensor _unsafe_index.Tensor", [](const Value& x, const Values& subscripts) {
+  Subscript at(x, subscripts);
+  return transpose(gather(x, at.dims, at.indices), at.order);
+});
+
+LOWER("index_put _unsafe_index_put _index_put_impl",
+      [](const Value& x, const Values& subscripts, Value values, bool add) {
+        Subscript at(x, subscripts);
+        int64_t surplus = std::max<int64_t>(values.rank() - std::ssize(at.shape), 0);
+        values = reshape(values, pick(values.shape(), range(surplus, values.rank())));
+        values = transpose(broadcast_to(values, pick(at.shape, at.order)), inverse_permutation(at.order));
+        Write write{at.dims, at.indices, values};
+        return add ? accumulate(x, write) : assign(x, write);
+      });
+
+// Whole slices along one dimension.
+
+LOWER("index_select", [](Value x, int64_t dim, const Value& index) {
+  x = at_least_1d(x);
+  dim = wrap_dim(dim, x.rank());
+  return reshape(take_slices(x, dim, checked(flatten(index), x.size(dim))), result_type().shape);
+});
+
+Write to_slices(Value x, int64_t dim, const Value& index, const Value& source, decltype(checked) validate = checked) {
+  x = at_least_1d(x);
+  dim = wrap_dim(dim, x.rank());
+  Ints shape = x.shape();
+  shape[dim] = index.numel();
+  return {{dim}, {validate(flatten(index), x.size(dim))}, move_dim(broadcast_to(source, shape), dim, 0)};
+}
+
+LOWER("index_copy", [](const Value& x, int64_t dim, const Value& index, const Value& source) {
+  return assign(x, to_slices(x, dim, index, source));
+});
+LOWER("index_fill.int_Scalar index_fill.int_Tensor",
+      [](const Value& x, int64_t dim, const Value& index, const Value& fill) {
+        return assign(x, to_slices(x, dim, index, fill, wrapped));
+      });
+LOWER("index_add", [](const Value& x, int64_t dim, const Value& index, const Value& source, const Value& alpha) {
+  return accumulate(x, to_slices(x, dim, index, widen(source) * convert(alpha, wide_dtype(source.dtype()))));
+});
+LOWER("index_reduce",
+      [](const Value& x, int64_t dim, const Value& index, const Value& source, std::string_view name,
+         bool include_self) { return accumulate(x, to_slices(x, dim, index, source), name, include_self); });
+
+// Single elements along one dimension.
+
+LOWER("gather", [](Value x, int64_t dim, const Value& index) {
+  x = at_least_1d(x);
+  dim = wrap_dim(dim, x.rank());
+  return reshape(take_along(x, dim, checked(at_least_1d(index), x.size(dim))), index.shape());
+});
+
+Write to_elements(Value x, int64_t dim, Value index, const Value& source) {
+  x = at_least_1d(x);
+  dim = wrap_dim(dim, x.rank());
+  index = checked(at_least_1d(index), x.size(dim));
+  Value updates = source.rank() == 0 || index.numel() == 0
+                      ? broadcast_to(source.rank() == 0 ? source : constant(x.dtype(), 0), index.shape())
+                      : slice(source, Ints(x.rank(), 0), index.shape(), Ints(x.rank(), 1));
+  return {range(0, x.rank()), coordinates_along(dim, index), updates};
+}
+
+LOWER("scatter.src scatter.value", [](const Value& x, int64_t dim, const Value& index, const Value& source) {
+  return assign(x, to_elements(x, dim, index, source));
+});
+LOWER("scatter_add", [](const Value& x, int64_t dim, const Value& index, const Value& source) {
+  return accumulate(x, to_elements(x, dim, index, source));
+});
+LOWER("scatter.reduce scatter.value_reduce",
+      [](const Value& x, int64_t dim, const Value& index, const Value& source, std::string_view name) {
+        return accumulate(x, to_elements(x, dim, index, convert(source, x.dtype())), name);
+      });
+LOWER("scatter_reduce.two",
+      [](const Value& x, int64_t dim, const Value& index, const Value& source, std::string_view name,
+         bool include_self) { return accumulate(x, to_elements(x, dim, index, source), name, include_self); });
+
+// Elements in row-major order.
+
+LOWER("take", [](const Value& x, const Value& index) { return gather(flatten(x), {0}, {wrapped(index, x.numel())}); });
+LOWER("put", [](const Value& x, const Value& index, const Value& source, bool add) {
+  Write write{{0}, {wrapped(flatten(index), x.numel())}, flatten(source)};
+  return reshape(add ? accumulate(flatten(x), write) : assign(flatten(x), write), x.shape());
+});
+
+// For each set element of a mask, how many come before it; -1 for the others.
+Value ranks_in(const Value& mask, const Ints& shape) {
+  Value flags = flatten(broadcast_to(convert(mask, DType::Bool), shape));
+  return reshape(where(flags, running_sum(convert(flags, DType::I64), 0) - 1, -1), shape);
+}
+
+LOWER("masked_scatter", [](const Value& x, const Value& mask, const Value& source) {
+  Value ranks = ranks_in(mask, result_type().shape);
+  check(ranks < source.numel(), "expected the source to have at least as many elements as the mask has ones");
+  return where(ranks >= 0, gather(flatten(source), {0}, {ranks}), x);
+});
+LOWER("masked_scatter_backward", [](const Value& grad, const Value& mask, const Ints& shape) {
+  Values both = broadcast_all({grad, mask});
+  return reshape(add_slices(both[0], 0, ranks_in(mask, both[0].shape()), product(shape)), shape);
+});
+
+// Embeddings.
+
+LOWER("embedding",
+      [](const Value& table, const Value& index) { return take_slices(table, 0, checked(index, table.size(0))); });
+
+// `rows` summed into a table's gradient.
+Value table_gradient(Value rows, Value index, int64_t size, int64_t padding, bool scale_by_frequency) {
+  index = convert(checked(index, size), DType::I64);
+  if (scale_by_frequency) {
+    Value counts = add_slices(full({rows.dtype(), index.shape()}, 1), 0, index, size);
+    rows = rows / unsqueeze(take_slices(counts, 0, index), index.rank());
+  }
+  return add_slices(rows, 0, padding < 0 ? index : where(index == padding, size, index), size);
+}
+
+LOWER("embedding_dense_backward",
+      [](const Value& grad, const Value& index, int64_t size, int64_t padding, bool scale_by_frequency) {
+        return table_gradient(widen(grad), index, size, padding, scale_by_frequency);
+      });
+
+LOWER("embedding_renorm", [](const Value& table, Value index, double limit, double p) {
+  index = wrapped(flatten(index), table.size(0));
+  Value rows = widen(take_slices(table, 0, index));
+  if (p <= 0) throw Unsupported("the norm's order is not positive");
+  Value norm = std::isinf(p) ? amax(abs(rows), {1}, true) : pow(sum(pow(abs(rows), p), {1}, true), 1 / p);
+  return assign(table, {{0}, {index}, where(norm > limit, rows * (limit / (norm + 1e-7)), rows)});
+});
+
+}  // namespace
+}  // namespace lazuli::lowering
