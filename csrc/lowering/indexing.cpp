@@ -2,7 +2,6 @@
 #include "lowering/indexing.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "lowering/scanning.h"
 
@@ -48,21 +47,20 @@ Value put_along(const Value& x, int64_t dim, const Value& index, const Value& up
   return scatter(x, range(0, x.rank()), coordinates_along(dim, index), updates, combine);
 }
 
-Value plus(const Value& a, const Value& b) { return a.dtype() == DType::Bool ? a | b : a + b; }
-
-namespace {
-
 Value checked(const Value& index, int64_t size) {
   check_range(index, 0, size);
   return index;
 }
 
-// For the ops whose negative indices count from the end.
 Value wrapped(const Value& index, int64_t size) {
   check_range(index, -size, size);
   Value wide = convert(index, DType::I64);
   return where(wide < 0, wide + size, wide);
 }
+
+Value plus(const Value& a, const Value& b) { return a.dtype() == DType::Bool ? a | b : a + b; }
+
+namespace {
 
 // The arguments of `scatter`, to which each way of addressing comes down.
 struct Write {
@@ -221,34 +219,6 @@ LOWER("masked_scatter", [](const Value& x, const Value& mask, const Value& sourc
 LOWER("masked_scatter_backward", [](const Value& grad, const Value& mask, const Ints& shape) {
   Values both = broadcast_all({grad, mask});
   return reshape(add_slices(both[0], 0, ranks_in(mask, both[0].shape()), product(shape)), shape);
-});
-
-// Embeddings.
-
-LOWER("embedding",
-      [](const Value& table, const Value& index) { return take_slices(table, 0, checked(index, table.size(0))); });
-
-// `rows` summed into a table's gradient.
-Value table_gradient(Value rows, Value index, int64_t size, int64_t padding, bool scale_by_frequency) {
-  index = convert(checked(index, size), DType::I64);
-  if (scale_by_frequency) {
-    Value counts = add_slices(full({rows.dtype(), index.shape()}, 1), 0, index, size);
-    rows = rows / unsqueeze(take_slices(counts, 0, index), index.rank());
-  }
-  return add_slices(rows, 0, padding < 0 ? index : where(index == padding, size, index), size);
-}
-
-LOWER("embedding_dense_backward",
-      [](const Value& grad, const Value& index, int64_t size, int64_t padding, bool scale_by_frequency) {
-        return table_gradient(widen(grad), index, size, padding, scale_by_frequency);
-      });
-
-LOWER("embedding_renorm", [](const Value& table, Value index, double limit, double p) {
-  index = wrapped(flatten(index), table.size(0));
-  Value rows = widen(take_slices(table, 0, index));
-  if (p <= 0) throw Unsupported("the norm's order is not positive");
-  Value norm = std::isinf(p) ? amax(abs(rows), {1}, true) : pow(sum(pow(abs(rows), p), {1}, true), 1 / p);
-  return assign(table, {{0}, {index}, where(norm > limit, rows * (limit / (norm + 1e-7)), rows)});
 });
 
 }  // namespace

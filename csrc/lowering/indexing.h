@@ -1,4 +1,4 @@
-// Addressing by tensors of indices, for the families that build on it. Nothing here checks an index.
+// Addressing by tensors of indices, for the families that build on it.
 #pragma once
 
 #include "lowering/lowering.h"
@@ -11,6 +11,11 @@ inline Value at_least_1d(const Value& x) { return x.rank() == 0 ? flatten(x) : x
 inline Value positions(const Ints& shape, int64_t dim) { return iota({DType::I64, shape}, dim); }
 /// `0, ..., count - 1`
 inline Value positions(int64_t count) { return positions({count}, 0); }
+
+/// `index`, which raises unless it is in `[0, size)`. The functions further down check nothing.
+Value checked(const Value& index, int64_t size);
+/// The same for the ops whose negative indices count from the end.
+Value wrapped(const Value& index, int64_t size);
 
 /// Moves one dimension, and keeps the others in order.
 Value move_dim(const Value& x, int64_t from, int64_t to);

@@ -1,0 +1,89 @@
+// Convolution in any number of dimensions. It is a trilinear form of an image, a kernel and a feature map, and each
+// op here, transposed or not, forward or backward, computes one of the three from the other two.
+#include "lowering/stencil.h"
+
+namespace lazuli::lowering {
+namespace {
+
+struct Convolution {
+  std::string_view lhs, rhs, result;  // StableHLO's letters for the two leading dimensions of each.
+  Ints strides, low, lhs_dilation, rhs_dilation;
+  int64_t feature_groups = 1, batch_groups = 1;
+};
+
+// The padding at the high end is whatever gives the result its shape.
+Value convolve(const Value& lhs, const Value& rhs, const Ints& shape, const Convolution& how) {
+  Type result{lhs.dtype(), shape};
+  if (lhs.numel() == 0 || rhs.numel() == 0) return full(result, 0);
+  Ints spatial = range(0, lhs.rank() - 2);
+  auto layout = [&](std::string_view leading) { return str('[', leading, ", ", list(spatial).substr(1)); };
+  std::string padding = join(spatial, [&](int64_t i) {
+    int64_t reach = (shape[i + 2] - 1) * how.strides[i] + (rhs.size(i + 2) - 1) * how.rhs_dilation[i];
+    int64_t high = reach - (lhs.size(i + 2) - 1) * how.lhs_dilation[i] - how.low[i];
+    return list({how.low[i], high < 0 && high > -how.strides[i] ? 0 : high});
+  });
+  return emit(
+      "stablehlo.convolution", {lhs, convert(rhs, lhs.dtype())}, result,
+      str("dimension_numbers = #stablehlo.conv<", layout(how.lhs), 'x', layout(how.rhs), "->", layout(how.result),
+          ">, window_strides = ", array(how.strides), ", padding = dense<[", padding, "]> : tensor<", spatial.size(),
+          "x2xi64>, lhs_dilation = ", array(how.lhs_dilation), ", rhs_dilation = ", array(how.rhs_dilation),
+          ", feature_group_count = ", how.feature_groups, ", batch_group_count = ", how.batch_groups));
+}
+
+class Form {
+ public:
+  Form(const Value& kernel, const Ints& stride, const Ints& padding, const Ints& dilation, int64_t groups)
+      : kernel_(kernel),
+        ones_(kernel.rank() - 2, 1),
+        stride_(per_dim(stride, kernel.rank() - 2)),
+        padding_(per_dim(padding, kernel.rank() - 2)),
+        dilation_(per_dim(dilation, kernel.rank() - 2)),
+        groups_(groups) {}
+
+  Value features(const Value& image, const Ints& shape) const {
+    return convolve(image, kernel_, shape, {"b, f", "o, i", "b, f", stride_, padding_, ones_, dilation_, groups_});
+  }
+
+  Value image(const Value& features, const Ints& shape) const {
+    Ints window = trailing(kernel_.shape(), std::ssize(ones_));
+    int64_t per_group = kernel_.size(0) / groups_;
+    Value swapped = transpose(reshape(kernel_, concat({groups_, per_group, kernel_.size(1)}, window)),
+                              concat({0, 2, 1}, range(3, kernel_.rank() + 1)));
+    swapped = reshape(swapped, concat({groups_ * kernel_.size(1), per_group}, window));
+    Ints low;
+    for (size_t i = 0; i < window.size(); ++i) low.push_back((window[i] - 1) * dilation_[i] - padding_[i]);
+    return convolve(features, reverse(swapped, range(2, kernel_.rank())), shape,
+                    {"b, f", "o, i", "b, f", ones_, low, stride_, dilation_, groups_});
+  }
+
+  Value kernel(const Value& image, const Value& features) const {
+    return convolve(image, features, kernel_.shape(),
+                    {"f, b", "i, o", "f, b", dilation_, padding_, ones_, stride_, 1, groups_});
+  }
+
+ private:
+  Value kernel_;
+  Ints ones_, stride_, padding_, dilation_;
+  int64_t groups_;
+};
+
+LOWER("convolution _convolution",
+      [](const Value& x, const Value& weight, const OptionalValue& bias, const Ints& stride, const Ints& padding,
+         const Ints& dilation, bool transposed, const Ints&, int64_t groups) {
+        Form form(weight, stride, padding, dilation, groups);
+        const Ints& shape = result_type().shape;
+        Value y = transposed ? form.image(x, shape) : form.features(x, shape);
+        return bias ? y + broadcast_in_dim(convert(*bias, y.dtype()), shape, {1}) : y;
+      });
+
+LOWER("convolution_backward",
+      [](const Value& grad, const Value& x, const Value& weight, const std::optional<Ints>&, const Ints& stride,
+         const Ints& padding, const Ints& dilation, bool transposed, const Ints&, int64_t groups) {
+        Form form(weight, stride, padding, dilation, groups);
+        return Values{transposed ? form.features(grad, x.shape()) : form.image(grad, x.shape()),
+                      transposed ? form.kernel(grad, x) : form.kernel(x, grad),
+                      sum(widen(grad), other_dims(grad.rank(), {1}))};
+      });
+
+}  // namespace
+}  // namespace lazuli::lowering

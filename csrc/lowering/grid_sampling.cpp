@@ -1,0 +1,129 @@
+// Sampling images of any rank at coordinates that are data. A sample is a weighted sum over corners, and a corner is
+// one neighbour along each axis.
+#include "lowering/indexing.h"
+
+namespace lazuli::lowering {
+namespace {
+
+enum Interpolation : uint8_t { kLinear, kNearest, kCubic };
+enum Padding : uint8_t { kZeros, kBorder, kReflection };
+
+// A function of the grid, and its derivative.
+struct Sloped {
+  Value value, slope;
+};
+
+struct Axis {
+  int64_t size, padding;
+  bool align_corners;
+
+  Sloped bring_inside(Sloped at) const {
+    if (padding == kZeros) return at;
+    double low = align_corners ? 0 : -0.5;
+    double span = size - 1 - 2 * low;
+    if (padding == kReflection && span > 0) {
+      Value phase = abs(at.value - low) % (2 * span);
+      Value back = phase >= span;
+      at = {low + where(back, 2 * span - phase, phase), where(back ^ (at.value < low), -at.slope, at.slope)};
+    }
+    Value interior = (at.value > 0) & (at.value < size - 1);
+    return {where(at.value > 0, min(at.value, size - 1), 0), where(interior, at.slope, 0)};
+  }
+};
+
+struct Neighbour {
+  Value position;
+  Sloped weight;
+};
+
+std::vector<Neighbour> neighbours(const Value& coordinate, const Axis& axis, int64_t interpolation) {
+  double scale = (axis.size - (axis.align_corners ? 1 : 0)) / 2.0;
+  Sloped at{(coordinate + 1) * scale - (axis.align_corners ? 0 : 0.5), constant(coordinate.dtype(), scale)};
+  if (interpolation != kCubic) at = axis.bring_inside(at);
+  if (interpolation == kNearest) return {{round(at.value), {full(at.value.type(), 1), full(at.value.type(), 0)}}};
+  Value base = floor(at.value);
+  Value t = at.value - base;
+  if (interpolation == kLinear) return {{base, {1 - t, -at.slope}}, {base + 1, {t, at.slope}}};
+
+  constexpr double kA = -0.75;
+  std::vector<Neighbour> result;
+  for (int k = -1; k <= 2; ++k) {
+    Value d = k <= 0 ? t - k : k - t;
+    Sloped weight = k == 0 || k == 1
+                        ? Sloped{(d - 1) * ((kA + 2) * d * d - d - 1), d * (3 * (kA + 2) * d - 2 * (kA + 3))}
+                        : Sloped{kA * (d - 1) * (d - 2) * (d - 2), kA * (d - 2) * (3 * d - 4)};
+    weight.slope = weight.slope * (k <= 0 ? at.slope : -at.slope);
+    result.push_back({axis.bring_inside({base + k, at.slope}).value, weight});
+  }
+  return result;
+}
+
+// These have the grid's leading dimensions, then one for each axis's neighbours.
+struct Corners {
+  Ints dims{0};    // Of the image,
+  Values indices;  // and the indices into them.
+  Value inside, weight;
+  Values slopes;  // Of the weight, for each of the grid's coordinates.
+};
+
+Corners corners(const Value& x, const Value& grid, int64_t interpolation, int64_t padding, bool align_corners) {
+  int64_t axes = grid.size(-1);
+  int64_t leading = grid.rank() - 1;
+  Ints shape = concat(pick(grid.shape(), range(0, leading)), Ints(axes, 1));
+  Corners all{.indices = {positions(shape, 0)},
+              .inside = constant(DType::Bool, true),
+              .weight = constant(wide_dtype(grid.dtype()), 1),
+              .slopes = {}};
+  for (int64_t i = 0; i < axes; ++i) {
+    int64_t dim = x.rank() - 1 - i;
+    Value coordinate = reshape(widen(slice(grid, leading, i, i + 1)), shape);
+    auto near = neighbours(coordinate, {x.size(dim), padding, align_corners}, interpolation);
+    auto joined = [&](auto field) {
+      Values parts;
+      for (const Neighbour& neighbour : near) parts.push_back(broadcast_to(field(neighbour), shape));
+      return concatenate(parts, leading + i);
+    };
+    Value position = joined([](const Neighbour& n) { return n.position; });
+    Value weight = joined([](const Neighbour& n) { return n.weight.value; });
+    Value inside = (position >= 0) & (position < x.size(dim));
+    all.dims.push_back(dim);
+    all.indices.push_back(where(inside, convert(position, DType::I64), -1));
+    all.inside = all.inside & inside;
+    for (Value& slope : all.slopes) slope = slope * weight;
+    all.slopes.push_back(all.weight * joined([](const Neighbour& n) { return n.weight.slope; }));
+    all.weight = all.weight * weight;
+  }
+  return all;
+}
+
+Value per_channel(const Value& x) { return unsqueeze(x, x.rank()); }
+
+// With the channels last.
+Value pixels(const Value& x, const Corners& at) {
+  return where(per_channel(at.inside), gather(widen(x), at.dims, at.indices), 0);
+}
+
+LOWER("grid_sampler_2d grid_sampler_3d",
+      [](const Value& x, const Value& grid, int64_t interpolation, int64_t padding, bool align_corners) {
+        Corners at = corners(x, grid, interpolation, padding, align_corners);
+        Value samples = sum(pixels(x, at) * per_channel(at.weight), range(grid.rank() - 1, at.weight.rank()));
+        return move_dim(samples, samples.rank() - 1, 1);
+      });
+
+LOWER("grid_sampler_2d_backward grid_sampler_3d_backward",
+      [](Value grad, const Value& x, const Value& grid, int64_t interpolation, int64_t padding, bool align_corners) {
+        Corners at = corners(x, grid, interpolation, padding, align_corners);
+        int64_t leading = grid.rank() - 1;
+        int64_t channels = at.weight.rank();
+        grad = broadcast_in_dim(move_dim(widen(grad), 1, leading), concat(at.weight.shape(), {x.size(1)}),
+                                concat(range(0, leading), {channels}));
+        Value pull = sum(pixels(x, at) * grad, {channels});
+        Values grid_grads;
+        for (const Value& slope : at.slopes) grid_grads.push_back(sum(pull * slope, range(leading, channels)));
+        return Values{
+            scatter(full({grad.dtype(), x.shape()}, 0), at.dims, at.indices, grad * per_channel(at.weight), plus),
+            stack(grid_grads, leading)};
+      });
+
+}  // namespace
+}  // namespace lazuli::lowering

@@ -1,0 +1,148 @@
+// Grouped products, pairwise distances, and the triangular linear algebra that StableHLO has ops for.
+#include <algorithm>
+#include <cmath>
+
+#include "lowering/indexing.h"
+#include "lowering/scanning.h"
+#include "lowering/sorting.h"
+
+namespace lazuli::lowering {
+namespace {
+
+Value swap_last(const Value& x) { return move_dim(x, x.rank() - 1, x.rank() - 2); }
+
+// Groups of rows, whose sizes are data, cut into blocks of one size. There are at most twice as many places in the
+// blocks as rows, where masking whole matrices would multiply the work by the number of groups.
+struct Blocks {
+  Blocks(const Value& offsets, int64_t length) {
+    int64_t groups = offsets.numel();
+    int64_t size = std::max<int64_t>((length + groups - 1) / groups, 1);
+    Value ends = convert(offsets, DType::I64);
+    Value starts = pad(ends, constant(DType::I64, 0), {1}, {-1});
+    check((starts <= ends) & (ends <= length), "expected offsets that do not decrease and are within the matrix");
+    Value counts = (ends - starts + (size - 1)) / size;
+    Value block_ends = running_sum(counts, 0);
+    Value block = positions(std::min(length, length / size + groups));
+    group = count_before(block_ends, block, true);
+    auto of_group = [&](const Value& x) { return unsqueeze(take_slices(x, 0, group), 1); };
+    rows = of_group(starts - (block_ends - counts) * size) + unsqueeze(block, 1) * size + positions(size);
+    rows = where(rows < of_group(ends), rows, length);
+  }
+
+  Value cut(const Value& matrix) const {
+    return where(unsqueeze(rows < matrix.size(0), 2), take_slices(matrix, 0, rows), 0);
+  }
+
+  Value group;  // Of each block.
+  Value rows;   // Of each place in each block; out of range for an empty one.
+};
+
+Value by_row_groups(const Value& rows, const Value& matrices, const Value& offsets) {
+  Blocks blocks(offsets, rows.size(0));
+  Value products = dot_general(blocks.cut(rows), take_slices(matrices, 0, blocks.group), {{2}, {0}}, {{1}, {0}});
+  return add_slices(products, 0, blocks.rows, rows.size(0));
+}
+
+LOWER("_grouped_mm", [](const Value& a, const Value& b, const OptionalValue& offsets, const OptionalValue& bias) {
+  if (bias) throw Unsupported("there is a bias");
+  if (!offsets) return dot_general(a, b, {{2}, {0}}, {{1}, {0}});
+  if (offsets->numel() == 0) return full(result_type(), 0);
+  if (b.rank() == 3) return by_row_groups(a, b, *offsets);
+  if (a.rank() == 3) return swap_last(by_row_groups(swap_last(b), swap_last(a), *offsets));
+  Blocks blocks(*offsets, b.size(0));
+  Value products = dot_general(blocks.cut(swap_last(a)), blocks.cut(b), {{1}, {0}}, {{1}, {0}});
+  return add_slices(widen(products), 0, blocks.group, offsets->numel());
+});
+
+// Distances.
+
+Value distance(const Value& difference, double p) {
+  Value size = abs(difference);
+  Ints last{size.rank() - 1};
+  if (p == 0) return sum(convert(size != 0, size.dtype()), last);
+  if (std::isinf(p)) return max(amax(size, last), 0);
+  return p == 2 ? sqrt(sum(size * size, last)) : pow(sum(pow(size, p), last), 1 / p);
+}
+
+// With respect to the difference.
+Value distance_gradient(const Value& grad, const Value& difference, double p, const Value& distances) {
+  Value ratio = abs(difference) / unsqueeze(widen(distances), distances.rank());
+  Value slope = std::isinf(p) ? convert(ratio == 1, ratio.dtype()) : pow(ratio, p - 1);
+  slope = where(difference == 0, 0, where(difference < 0, -slope, slope));
+  return p == 0 ? full(slope.type(), 0) : slope * unsqueeze(widen(grad), grad.rank());
+}
+
+Value all_differences(const Value& a, const Value& b) {
+  return unsqueeze(widen(a), a.rank() - 1) - unsqueeze(widen(b), b.rank() - 2);
+}
+
+LOWER("_cdist_forward", [](const Value& a, const Value& b, double p) { return distance(all_differences(a, b), p); });
+LOWER("_cdist_backward", [](const Value& grad, const Value& a, const Value& b, double p, const Value& distances) {
+  return sum(distance_gradient(grad, all_differences(a, b), p, distances), {grad.rank() - 1});
+});
+
+// The pairs i < j below `n`, in row-major order.
+Values pairs(int64_t n) {
+  Value i = positions(n);
+  Value starts = i * (2 * n - 1 - i) / 2;
+  Value pair = positions(n * (n - 1) / 2);
+  Value first = count_before(starts, pair, true) - 1;
+  return {first, pair - take_slices(starts, 0, first) + first + 1};
+}
+
+Value pair_differences(const Value& x, const Values& pair) {
+  return widen(take_slices(x, 0, pair[0])) - widen(take_slices(x, 0, pair[1]));
+}
+
+LOWER("_pdist_forward", [](const Value& x, double p) { return distance(pair_differences(x, pairs(x.size(0))), p); });
+LOWER("_pdist_backward", [](const Value& grad, const Value& x, double p, const Value& distances) {
+  Values pair = pairs(x.size(0));
+  Value pull = distance_gradient(grad, pair_differences(x, pair), p, distances);
+  return add_slices(pull, 0, pair[0], x.size(0)) - add_slices(pull, 0, pair[1], x.size(0));
+});
+
+// Triangular matrices.
+
+Value solve_triangular(const Value& a, const Value& b, bool upper, bool left, bool unit_diagonal) {
+  const Type& result = result_type();
+  Ints square = concat(pick(result.shape, range(0, result.rank() - 2)), {a.size(-1), a.size(-1)});
+  auto flag = [](bool value) { return value ? "true" : "false"; };
+  return emit("stablehlo.triangular_solve",
+              {broadcast_to(convert(a, result.dtype), square), broadcast_to(convert(b, result.dtype), result.shape)},
+              result,
+              str("left_side = ", flag(left), ", lower = ", flag(!upper), ", unit_diagonal = ", flag(unit_diagonal),
+                  ", transpose_a = #stablehlo<transpose NO_TRANSPOSE>"));
+}
+
+LOWER("linalg_solve_triangular", solve_triangular);
+LOWER("triangular_solve", [](const Value& b, const Value& a, bool upper, bool transposed, bool unit_diagonal) {
+  return Values{solve_triangular(transposed ? swap_last(a) : a, b, upper != transposed, true, unit_diagonal),
+                broadcast_to(a, result_type(1).shape)};
+});
+
+LOWER("linalg_cholesky_ex", [](Value a, bool upper, bool check_errors) {
+  int64_t rank = a.rank();
+  int64_t n = a.size(-1);
+  if (n == 0) return Values{a, full(result_type(1), 0)};
+  if (upper) a = swap_last(a);
+  Value row = positions({n, n}, 0);
+  Value column = positions({n, n}, 1);
+  auto factor = [&](const Value& x) {
+    return where(row >= column, emit("stablehlo.cholesky", {x}, x.type(), "lower = true"), 0);
+  };
+  auto fails = [&](const Value& l) { return amax((row == column) & ~(real(l) > 0), {rank - 2, rank - 1}, true); };
+  Value lower = factor(a);
+  // XLA does not say where a factorization fails. Bisection finds the first leading minor that does.
+  Value bad = where(fails(lower), constant(DType::I64, n), 0);
+  auto is_open = [&](const Values& bounds) { return amax(bounds[1] - bounds[0] > 1, range(0, rank)); };
+  bad = while_loop({full(bad.type(), 0), bad}, is_open, [&](const Values& bounds) {
+    Value middle = (bounds[0] + bounds[1]) / 2;
+    Value failed = fails(factor(where(max(row, column) < middle, a, convert(row == column, a.dtype()))));
+    return Values{where(failed, bounds[0], middle), where(failed, middle, bounds[1])};
+  })[1];
+  if (check_errors) check(bad == 0, "the input is not positive-definite");
+  return Values{upper ? swap_last(lower) : lower, reshape(bad, result_type(1).shape)};
+});
+
+}  // namespace
+}  // namespace lazuli::lowering

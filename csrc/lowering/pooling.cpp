@@ -1,0 +1,176 @@
+// Pooling over the last `N` dimensions. An index counts the elements of those dimensions in row-major order.
+#include <algorithm>
+#include <limits>
+
+#include "lowering/indexing.h"
+#include "lowering/stencil.h"
+
+namespace lazuli::lowering {
+namespace {
+
+// Averages.
+
+Stencils averages(const Ints& inputs, const Ints& outputs, const Ints& kernel, const Ints& stride, const Ints& padding,
+                  bool count_padding, std::optional<int64_t> divisor) {
+  int64_t rank = std::ssize(inputs);
+  Stencils stencils;
+  for (int64_t dim = 0; dim < rank; ++dim) {
+    int64_t size = per_dim(kernel, rank)[dim];
+    int64_t step = per_dim(stride.empty() ? kernel : stride, rank)[dim];
+    int64_t low = per_dim(padding, rank)[dim];
+    int64_t counted = count_padding ? low : 0;
+    Stencil& stencil = stencils.emplace_back(inputs[dim], outputs[dim]);
+    for (int64_t i = 0; i < outputs[dim]; ++i) {
+      int64_t begin = i * step - low;
+      int64_t count = std::min(begin + size, inputs[dim] + counted) - std::max(begin, -counted);
+      if (divisor) count = dim == 0 ? *divisor : 1;
+      for (int64_t source : range(begin, begin + size)) stencil.add(i, source, 1.0 / count);
+    }
+  }
+  return stencils;
+}
+
+Stencils adaptive_averages(const Ints& inputs, const Ints& outputs) {
+  Stencils stencils;
+  for (size_t dim = 0; dim < inputs.size(); ++dim) {
+    int64_t size = outputs[dim];
+    Stencil& stencil = stencils.emplace_back(inputs[dim], size);
+    for (int64_t i = 0; i < size; ++i) {
+      Ints sources = range(i * inputs[dim] / size, ((i + 1) * inputs[dim] + size - 1) / size);
+      for (int64_t source : sources) stencil.add(i, source, 1.0 / sources.size());
+    }
+  }
+  return stencils;
+}
+
+template <int N>
+Value avg_pool(const Value& x, const Ints& kernel, const Ints& stride, const Ints& padding, bool, bool count_padding,
+               std::optional<int64_t> divisor) {
+  if (is_integer(x.dtype())) throw Unsupported("the input is of integers");
+  Ints outputs = trailing(result_type().shape, N);
+  return filter(averages(trailing(x.shape(), N), outputs, kernel, stride, padding, count_padding, divisor), x);
+}
+
+template <int N>
+Value avg_pool_backward(const Value& grad, const Value& x, const Ints& kernel, const Ints& stride, const Ints& padding,
+                        bool, bool count_padding, std::optional<int64_t> divisor) {
+  Ints outputs = trailing(grad.shape(), N);
+  return filter(transposed(averages(trailing(x.shape(), N), outputs, kernel, stride, padding, count_padding, divisor)),
+                grad);
+}
+
+template <int N>
+Value adaptive_avg_pool(const Value& x) {
+  return filter(adaptive_averages(trailing(x.shape(), N), trailing(result_type().shape, N)), x);
+}
+
+template <int N>
+Value adaptive_avg_pool_backward(const Value& grad, const Value& x) {
+  return filter(transposed(adaptive_averages(trailing(x.shape(), N), trailing(grad.shape(), N))), grad);
+}
+
+LOWER("avg_pool2d", avg_pool<2>);
+LOWER("avg_pool3d", avg_pool<3>);
+LOWER("avg_pool2d_backward", avg_pool_backward<2>);
+LOWER("avg_pool3d_backward", avg_pool_backward<3>);
+LOWER("_adaptive_avg_pool2d", adaptive_avg_pool<2>);
+LOWER("_adaptive_avg_pool3d", adaptive_avg_pool<3>);
+LOWER("_adaptive_avg_pool2d_backward", adaptive_avg_pool_backward<2>);
+LOWER("_adaptive_avg_pool3d_backward", adaptive_avg_pool_backward<3>);
+
+// Maxima.
+
+// One row for each image.
+Ints as_rows(const Ints& shape, int64_t spatial) {
+  return {product(pick(shape, range(0, std::ssize(shape) - spatial))), product(trailing(shape, spatial))};
+}
+
+// Elements with their indices.
+Values candidates(const Value& x, int64_t spatial) {
+  Ints rows = as_rows(x.shape(), spatial);
+  DType dtype = rows[1] < std::numeric_limits<int32_t>::max() ? DType::I32 : DType::I64;
+  return {widen(x), reshape(iota({dtype, rows}, 1), x.shape())};
+}
+
+Values losers(const Values& candidates) { return {lowest(candidates[0].dtype()), highest(candidates[1].dtype())}; }
+
+// The last NaN, or else the first maximum.
+Values winner(const Values& a, const Values& b) {
+  Value wins = where(is_nan(a[0]), ~is_nan(b[0]) | (a[1] > b[1]), (a[0] > b[0]) | ((a[0] == b[0]) & (a[1] < b[1])));
+  return {where(wins, a[0], b[0]), where(wins, a[1], b[1])};
+}
+
+template <int N>
+Values max_pool(const Value& x, const Ints& kernel, const Ints& stride, const Ints& padding, const Ints& dilation) {
+  auto all_dims = [&](const Ints& values, int64_t rest) {
+    return concat(Ints(x.rank() - N, rest), per_dim(values, N));
+  };
+  Window window{all_dims(kernel, 1),
+                all_dims(stride.empty() ? kernel : stride, 1),
+                all_dims(padding, 0),
+                {},
+                all_dims(dilation, 1)};
+  for (int64_t dim = 0; dim < x.rank(); ++dim) {
+    int64_t reach =
+        (result_type().shape[dim] - 1) * window.strides[dim] + (window.sizes[dim] - 1) * window.dilations[dim];
+    window.high.push_back(std::max<int64_t>(reach + 1 - window.low[dim] - x.size(dim), 0));
+  }
+  // The maxima are found on their own, so that inference does not pay for the indices.
+  Values all = candidates(x, N);
+  auto greater = [](const Values& a, const Values& b) { return Values{max(a[0], b[0])}; };
+  return {reduce_window({all[0]}, {losers(all)[0]}, window, greater)[0],
+          reduce_window(all, losers(all), window, winner)[1]};
+}
+
+template <int N>
+Values adaptive_max_pool(const Value& x) {
+  Values best = candidates(x, N);
+  Values fills = losers(best);
+  int64_t dim = x.rank() - N;
+  for (const Stencil& stencil : adaptive_averages(trailing(x.shape(), N), trailing(result_type().shape, N))) {
+    best = reduce({windows(stencil, best[0], dim, fills[0]), windows(stencil, best[1], dim, fills[1])}, fills,
+                  {dim + 1}, winner);
+    ++dim;
+  }
+  return best;
+}
+
+// Zeros, with `values` at `indices`.
+template <int N>
+Value unpool(const Value& values, const Value& indices, const Combine& combine) {
+  Ints rows = as_rows(values.shape(), N);
+  Value updates = reshape(widen(values), rows);
+  Value zeros = full({updates.dtype(), as_rows(result_type().shape, N)}, 0);
+  return reshape(put_along(zeros, 1, reshape(indices, rows), updates, combine), result_type().shape);
+}
+
+template <int N>
+Value max_unpool(const Value& x, const Value& indices) {
+  check_range(indices, 0, product(trailing(result_type().shape, N)));
+  return unpool<N>(x, indices, {});
+}
+
+template <int N>
+Value max_pool_backward(const Value& grad, const Value&, const Ints&, const Ints&, const Ints&, const Ints&, bool,
+                        const Value& indices) {
+  return unpool<N>(grad, indices, plus);
+}
+
+template <int N>
+Value adaptive_max_pool_backward(const Value& grad, const Value&, const Value& indices) {
+  return unpool<N>(grad, indices, plus);
+}
+
+LOWER("max_pool2d_with_indices", max_pool<2>);
+LOWER("max_pool3d_with_indices", max_pool<3>);
+LOWER("adaptive_max_pool2d", adaptive_max_pool<2>);
+LOWER("adaptive_max_pool3d", adaptive_max_pool<3>);
+LOWER("max_unpool2d", max_unpool<2>);
+LOWER("max_unpool3d", max_unpool<3>);
+LOWER("max_pool2d_with_indices_backward", max_pool_backward<2>);
+LOWER("max_pool3d_with_indices_backward", max_pool_backward<3>);
+LOWER("adaptive_max_pool2d_backward", adaptive_max_pool_backward<2>);
+LOWER("adaptive_max_pool3d_backward", adaptive_max_pool_backward<3>);
+
+}  // namespace
+}  // namespace lazuli::lowering
