@@ -14,8 +14,9 @@ using hlo::Type;
 using hlo::Value;
 using hlo::Values;
 
-/// An argument that is a constant of the program. `monostate` is None; a list of bools is `Ints`.
-using Attribute = std::variant<std::monostate, bool, int64_t, double, std::string, Ints, std::vector<double>, DType>;
+/// An argument that is a constant of the program. `monostate` is None; ATen's lists of bools are `Ints`.
+using Attribute = std::variant<std::monostate, bool, int64_t, double, std::string, Ints, std::vector<double>, DType,
+                               std::vector<bool>, std::vector<std::string>>;
 using Argument = std::variant<Attribute, Value, Values>;
 
 /// A condition on data that XLA would not report by itself.

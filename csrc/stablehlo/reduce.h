@@ -25,6 +25,9 @@ struct Window {
 
 Values reduce_window(const Values& operands, const Values& initial, Window window, const Reducer& reducer);
 
+/// The precision that this thread's products ask of an accelerator: "DEFAULT", "HIGH" or "HIGHEST".
+inline thread_local std::string product_precision = "DEFAULT";
+
 struct DotDims {
   Ints contracting, batch{};
 };

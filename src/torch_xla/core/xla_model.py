@@ -104,7 +104,7 @@ def get_rng_state(device: _Device | None = None) -> int:
 def set_rng_state(seed: int, device: _Device | None = None) -> None:
     """Seed the device's random numbers. A value from `get_rng_state` replays the draws that followed it."""
     _check_device("set_rng_state", device)
-    _XLAC.set_rng_state(int(seed))
+    torch_xla.manual_seed(seed)
 
 
 def get_stablehlo(tensors: Iterable[torch.Tensor] | None = None) -> str:

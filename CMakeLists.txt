@@ -1,0 +1,64 @@
+cmake_minimum_required(VERSION 3.24)
+
+find_program(CCACHE ccache)
+if(CCACHE)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
+endif()
+
+project(lazuli LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+option(LAZULI_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+
+# Locates a package without importing it: importing torch would load an installed torch_xla, and is slow.
+function(ask_python variable expression)
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} -c "from importlib import metadata, util; print(${expression})"
+    OUTPUT_VARIABLE answer OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  set(${variable} "${answer}" PARENT_SCOPE)
+endfunction()
+ask_python(TORCH_DIR "util.find_spec('torch').submodule_search_locations[0]")
+ask_python(TORCH_VERSION "metadata.version('torch').partition('+')[0]")
+ask_python(JAXLIB_DIR "util.find_spec('jaxlib').submodule_search_locations[0]")
+
+file(GLOB SOURCES CONFIGURE_DEPENDS
+  csrc/stablehlo/*.cpp csrc/lowering/*.cpp csrc/runtime/*.cpp csrc/graph/*.cpp csrc/device/*.cpp csrc/python/*.cpp)
+Python_add_library(_XLAC MODULE WITH_SOABI ${SOURCES})
+add_subdirectory(csrc/kernels)
+
+target_include_directories(_XLAC PRIVATE csrc)
+target_include_directories(_XLAC SYSTEM PRIVATE
+  ${TORCH_DIR}/include ${TORCH_DIR}/include/torch/csrc/api/include ${JAXLIB_DIR}/include)
+target_compile_options(_XLAC PRIVATE -Wall -Wextra)
+target_link_directories(_XLAC PRIVATE ${TORCH_DIR}/lib)
+target_link_libraries(_XLAC PRIVATE torch_cpu c10 torch_python ${CMAKE_DL_LIBS})
+set_target_properties(_XLAC PROPERTIES INSTALL_RPATH "$ORIGIN/../torch/lib")
+
+# Lowerings run once for each compile, so the time to build them matters more than the time to run them.
+file(GLOB LOWERINGS csrc/lowering/*.cpp)
+set_source_files_properties(${LOWERINGS} PROPERTIES COMPILE_OPTIONS -Og)
+
+if(LAZULI_SANITIZE)
+  target_compile_options(_XLAC PRIVATE -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all -O1 -g1)
+  target_link_options(_XLAC PRIVATE -fsanitize=address,undefined)
+endif()
+
+# The package compares this with the torch that it finds, before it loads the extension.
+file(STRINGS pyproject.toml VERSION REGEX "^version = ")
+string(REGEX MATCH "[0-9][^\"]*" VERSION "${VERSION}")
+file(CONFIGURE OUTPUT _built_for.py CONTENT "TORCH_VERSION = \"${TORCH_VERSION}\"\nVERSION = \"${VERSION}\"\n")
+install(TARGETS _XLAC LIBRARY DESTINATION torch_xla)
+install(FILES ${CMAKE_BINARY_DIR}/_built_for.py DESTINATION torch_xla)
+if(SKBUILD)
+  install(FILES src/_torch_xla_autoload.py DESTINATION .)
+endif()

@@ -1,0 +1,180 @@
+#include <ATen/EmptyTensor.h>
+#include <ATen/Parallel.h>
+#include <ATen/ops/from_blob.h>
+#include <c10/util/ScopeExit.h>
+#include <dlfcn.h>
+
+#include "device/clean_state.h"
+#include "device/kernel_adapter.h"
+#include "device/recipe.h"
+#include "runtime/host_call.h"
+
+namespace lazuli {
+namespace {
+
+using Kind = graph::Argument::Kind;
+
+at::Tensor without_data(const Geometry& geometry) {
+  return at::detail::empty_strided_meta(geometry.type.shape, geometry.strides, scalar_type_of(geometry.type.dtype));
+}
+
+at::Tensor reordered(const at::Tensor& tensor, c10::IntArrayRef order) {
+  return without_data(Geometry::ordered(geometry_of(tensor).type, order.vec()));
+}
+
+at::Tensor over(void* data, const Geometry& geometry) {
+  return at::for_blob(data, geometry.type.shape)
+      .strides(geometry.strides)
+      .options(scalar_type_of(geometry.type.dtype))
+      .target_device(c10::Device(at::kCPU))
+      .make_tensor();
+}
+
+// The op's arguments around these operands. A number whose operand has no data keeps the value first seen.
+Stack arguments_around(const Recipe& recipe, const std::vector<at::Tensor>& operands) {
+  Stack stack = recipe.prototype;
+  for (size_t i = 0; i < stack.size(); ++i) {
+    const graph::Argument& argument = recipe.arguments[i];
+    auto operand = [&](int position) { return position < 0 ? c10::IValue() : c10::IValue(operands[position]); };
+    if (argument.kind == Kind::TensorList) {
+      c10::impl::GenericList list(stack[i].toList().elementType());
+      for (int position : argument.operands) list.push_back(operand(position));
+      stack[i] = list;
+    } else if (argument.kind == Kind::Tensor && stack[i].isNone()) {
+      stack[i] = operand(argument.operands[0]);
+    } else if (argument.kind != Kind::Constant && !operands[argument.operands[0]].is_meta()) {
+      const at::Tensor& number = operands[argument.operands[0]];
+      if (argument.kind == Kind::Number) {
+        stack[i] = number.item();
+      } else {
+        at::Tensor scalar = number.to(stack[i].toTensor().scalar_type(), false, true);
+        scalar.unsafeGetTensorImpl()->set_wrapped_number(
+            stack[i].toTensor().unsafeGetTensorImpl()->is_wrapped_number());
+        stack[i] = scalar;
+      }
+    }
+  }
+  return stack;
+}
+
+// OpenMP and MKL keep a thread count for each thread. They come with libtorch, where it has them.
+void set_threads_here(int openmp, int mkl) {
+  using Setter = void (*)(int);
+  static void* const kTorch = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
+  static const auto kSetOpenMp = reinterpret_cast<Setter>(dlsym(kTorch, "omp_set_num_threads"));
+  static const auto kSetMkl = reinterpret_cast<Setter>(dlsym(kTorch, "MKL_Set_Num_Threads_Local"));
+  if (kSetOpenMp != nullptr && openmp > 0) kSetOpenMp(openmp);
+  if (kSetMkl != nullptr) kSetMkl(mkl);
+}
+
+void use_one_thread() {
+  at::internal::lazy_init_num_threads();
+  set_threads_here(1, 1);
+}
+
+// Returns this thread to the count that `torch.set_num_threads` gave.
+int use_all_threads() {
+  set_threads_here(0, 0);
+  at::init_num_threads();
+  return at::get_num_threads();
+}
+
+class Adapter final : public graph::Kernel {
+ public:
+  Adapter(TensorKernel kernel, Threads threads) : kernel_(std::move(kernel)), threads_(threads) {}
+
+  std::optional<graph::Replacement> accept(const graph::Signature& signature,
+                                           const std::vector<Geometry>& offered) const override {
+    CleanState clean;
+    const auto& recipe = static_cast<const Recipe&>(signature);
+    std::vector<at::Tensor> operands;
+    std::vector<at::Tensor> results;
+    for (const Geometry& operand : offered) operands.push_back(without_data(operand));
+    for (const auto& result : recipe.results) results.push_back(result ? without_data(*result) : at::Tensor());
+    KernelCall call(*recipe.schema, arguments_around(recipe, operands), results);
+    if (!kernel_.accepts(call)) return std::nullopt;
+
+    graph::Replacement plan{offered, {}};
+    for (size_t i = 0; i < recipe.arguments.size(); ++i) {
+      const graph::Argument& argument = recipe.arguments[i];
+      if (argument.kind != Kind::Tensor || argument.operands[0] < 0 || !recipe.prototype[i].isNone()) continue;
+      plan.operands[argument.operands[0]] = geometry_of(call.arguments()[i].toTensor());
+    }
+    for (const at::Tensor& result : call.results()) {
+      plan.results.push_back(result.defined() ? std::optional(geometry_of(result)) : std::nullopt);
+    }
+    // The program that holds this function holds the recipe too.
+    plan.function = [&recipe, plan, run = kernel_.run, threads = threads_](auto operands, auto results) {
+      CleanState clean;
+      runtime::configure_parallel_for(use_all_threads(), use_one_thread);
+      if (threads == Threads::OfXla) use_one_thread();
+      auto restore = c10::make_scope_exit(use_all_threads);
+      run(bind(recipe, plan, operands, results));
+    };
+    return plan;
+  }
+
+ private:
+  static KernelCall bind(const Recipe& recipe, const graph::Replacement& plan, std::span<void* const> operand_data,
+                         std::span<void* const> result_data) {
+    std::vector<at::Tensor> operands;
+    std::vector<at::Tensor> results;
+    for (size_t i = 0; i < operand_data.size(); ++i) operands.push_back(over(operand_data[i], plan.operands[i]));
+    auto next = result_data.begin();
+    for (const auto& result : plan.results) results.push_back(result ? over(*next++, *result) : at::Tensor());
+    return {*recipe.schema, arguments_around(recipe, operands), std::move(results)};
+  }
+
+  TensorKernel kernel_;
+  Threads threads_;
+};
+
+}  // namespace
+
+size_t KernelCall::position(std::string_view name) const {
+  std::optional<int> index = schema_->argumentIndexWithName(name);
+  TORCH_CHECK(index, schema_->name(), " has no argument named ", name);
+  return *index;
+}
+
+at::Tensor KernelCall::tensor(std::string_view name) const {
+  const c10::IValue& value = (*this)[name];
+  return value.isNone() ? at::Tensor() : value.toTensor();
+}
+
+void KernelCall::order_operand(std::string_view name, c10::IntArrayRef order) {
+  if (at::Tensor operand = tensor(name); operand.defined()) arguments_[position(name)] = reordered(operand, order);
+}
+
+void KernelCall::order_result(size_t index, c10::IntArrayRef order) {
+  if (results_.at(index).defined()) results_[index] = reordered(results_[index], order);
+}
+
+std::shared_ptr<const graph::Kernel> adapt_kernel(TensorKernel kernel, Threads threads) {
+  return std::make_shared<Adapter>(std::move(kernel), threads);
+}
+
+void deliver(const std::string& kernel, const std::vector<at::Tensor>& returned, const KernelCall& call) {
+  const std::vector<at::Tensor>& results = call.results();
+  TORCH_CHECK(returned.size() == results.size(), kernel, " should return ", results.size(), " tensors, but returned ",
+              returned.size());
+  for (size_t i = 0; i < results.size(); ++i) {
+    if (!results[i].defined()) continue;
+    const at::Tensor& got = returned[i];
+    TORCH_CHECK(got.defined() && got.is_cpu() && got.sizes() == results[i].sizes() && got.dtype() == results[i].dtype(),
+                kernel, " should return a CPU tensor of dtype ", results[i].scalar_type(), " and shape ",
+                results[i].sizes(), " as result ", i, ", but returned ",
+                got.defined() ? c10::str("dtype ", got.scalar_type(), " and shape ", got.sizes(), " on ", got.device())
+                              : "None");
+    results[i].copy_(got);
+  }
+}
+
+bool register_builtin_kernel(std::string name, TensorKernel kernel) {
+  graph::change_settings([&](graph::Settings& settings) {
+    settings.kernels.push_back({std::move(name), "CPU", adapt_kernel(std::move(kernel), Threads::OfXla), true});
+  });
+  return true;
+}
+
+}  // namespace lazuli

@@ -1,0 +1,65 @@
+// Remembers what was worked out for a key of words. It forgets everything when it is full: signatures made afterwards
+// have new ids, so that costs compiles, and never a wrong hit.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <memory>
+#include <mutex>
+#include <string>
+#include <unordered_map>
+
+namespace lazuli {
+
+class Key {
+ public:
+  void add(int64_t word) { words_.push_back(word); }
+  void add(c10::IntArrayRef words) {
+    add(static_cast<int64_t>(words.size()));
+    words_.append(words.begin(), words.end());
+  }
+  void add_text(std::string_view text) {
+    add(static_cast<int64_t>(text.size()));
+    words_.append(text.begin(), text.end());
+  }
+  /// Dtype, sizes and strides.
+  void add_geometry(const at::Tensor& tensor) {
+    add(static_cast<int64_t>(tensor.scalar_type()));
+    add(tensor.sizes());
+    add(tensor.strides());
+  }
+  std::string_view bytes() const { return {reinterpret_cast<const char*>(words_.data()), words_.size_in_bytes()}; }
+
+ private:
+  c10::SmallVector<int64_t, 128> words_;
+};
+
+template <typename T>
+class Memo {
+ public:
+  /// `make` runs with no lock held, and may use the memo. If it throws, nothing is remembered.
+  template <typename Make>
+  std::shared_ptr<const T> get(const Key& key, Make make) {
+    {
+      std::lock_guard lock(mutex_);
+      if (auto hit = entries_.find(key.bytes()); hit != entries_.end()) return hit->second;
+    }
+    std::shared_ptr<const T> made = make();
+    Entries forgotten;
+    std::lock_guard lock(mutex_);
+    if (entries_.size() == kCapacity) forgotten.swap(entries_);
+    return entries_.try_emplace(std::string(key.bytes()), std::move(made)).first->second;
+  }
+
+ private:
+  struct Hash : std::hash<std::string_view> {
+    using is_transparent = void;
+  };
+  using Entries = std::unordered_map<std::string, std::shared_ptr<const T>, Hash, std::equal_to<>>;
+  static constexpr size_t kCapacity = 1 << 16;
+
+  std::mutex mutex_;
+  Entries entries_;
+};
+
+}  // namespace lazuli

@@ -1,0 +1,105 @@
+#include "device/mutation.h"
+
+#include <ATen/MemoryOverlap.h>
+#include <ATen/native/Resize.h>
+
+#include <set>
+
+#include "device/fallback.h"
+#include "device/inference.h"
+#include "device/recipe.h"
+
+namespace lazuli {
+namespace {
+
+using Names = std::set<std::string, std::less<>>;
+
+void check_overlap(const Operator& op, const at::Tensor& target, Arguments arguments) {
+  static const Names kTolerant{"aten::fill_", "aten::zero_", "aten::masked_fill_", "aten::index_fill_",
+                               "aten::index_put_"};
+  auto check = [&](const at::Tensor& other) {
+    if (other.is_xla() && !other.is_same(target) && other.is_alias_of(target) && !kTolerant.contains(op.name)) {
+      at::assert_no_partial_overlap(target, other);
+    }
+  };
+  if (!target.is_non_overlapping_and_dense() && !kTolerant.contains(op.name)) at::assert_no_internal_overlap(target);
+  for (const c10::IValue& argument : arguments) {
+    if (argument.isTensor()) for_each_tensor(argument, check);
+  }
+}
+
+Stack twin_arguments(const Operator& op, Arguments arguments) {
+  static const Names kAccumulateInOut{"aten::sum",  "aten::nansum", "aten::prod",
+                                      "aten::mean", "aten::cumsum", "aten::cumprod"};
+  const c10::IValue& out = arguments[op.written[0]];
+  Stack stack;
+  stack.reserve(op.twin_arguments.size());
+  for (size_t i = 0; i < op.twin_arguments.size(); ++i) {
+    std::optional<size_t> ours = op.twin_arguments[i];
+    c10::IValue& value = stack.emplace_back(ours ? arguments[*ours] : c10::IValue());
+    if (!value.isNone() || !out.isTensor()) continue;
+    const std::string& name = op.twin->schema().arguments()[i].name();
+    if (name == "dtype" && (!ours || kAccumulateInOut.contains(op.name))) value = out.toTensor().scalar_type();
+    if (name == "device") value = out.toTensor().device();
+  }
+  return stack;
+}
+
+void store(const Operator& op, const at::Tensor& target, const at::Tensor& result, bool is_out, Arguments arguments) {
+  TORCH_CHECK(target.is_xla(), "Expected all tensors to be on the same device, but ", op.name,
+              " writes to a tensor on ", target.device(), " and reads from xla:0");
+  TORCH_CHECK(c10::canCast(result.scalar_type(), target.scalar_type()), op.name, ": result type ", result.scalar_type(),
+              " can't be cast to the desired output type ", target.scalar_type());
+  if (target.sizes() != result.sizes()) {
+    TORCH_CHECK(is_out, op.name, ": output with shape ", target.sizes(), " doesn't match the broadcast shape ",
+                result.sizes());
+    at::native::resize_output(target, result.sizes());
+    target.unsafeGetTensorImpl()->set_sizes_and_strides(result.sizes(), result.strides());
+  }
+  check_overlap(op, target, arguments);
+  assign(target, result);
+}
+
+}  // namespace
+
+void record_mutation(const Operator& op, Stack& stack) {
+  const c10::FunctionSchema& schema = op.schema();
+  Arguments arguments = torch::jit::last(stack, schema.arguments().size());
+  // ATen sometimes writes a functional op in terms of its `out=` form, which then holds the substance.
+  bool has_twin = op.twin && !(is_being_decomposed(*op.twin) && op.composite_kernel());
+  if (!has_twin && !inferring_shapes()) {
+    std::optional<c10::DispatchKey> key = op.composite_kernel();
+    return key ? op.handle.callBoxedForDispatchKey(*key, stack) : cut_and_run_on_cpu(op, stack);
+  }
+
+  // The twin returns what the op returns anew, then the new value of each argument that it writes.
+  Stack results;
+  if (!inferring_shapes() || !schema.arguments().back().is_out()) {
+    results = twin_arguments(op, arguments);
+    op.twin->redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::XLA), &results);
+    size_t first = results.size() - op.written.size();
+    for (size_t i = 0; i < op.written.size(); ++i) {
+      const c10::IValue& target = arguments[op.written[i]];
+      const c10::IValue& result = results[first + i];
+      Arguments targets = target.isList() ? target.toListRef() : Arguments(target);
+      Arguments values = result.isList() ? result.toListRef() : Arguments(result);
+      TORCH_CHECK(targets.size() == values.size(), op.name, " expected ", values.size(),
+                  " tensors to write to, but got ", targets.size());
+      for (size_t j = 0; j < targets.size(); ++j) {
+        if (!targets[j].isTensor() || !targets[j].toTensor().defined() || !values[j].toTensor().defined()) continue;
+        store(op, targets[j].toTensor(), values[j].toTensor(), schema.arguments()[op.written[i]].is_out(), arguments);
+      }
+    }
+  }
+
+  c10::SmallVector<c10::IValue, 2> returns;
+  size_t next_written = 0;
+  size_t next_result = 0;
+  for (const c10::Argument& formal : schema.returns()) {
+    returns.push_back(formal.alias_info() != nullptr ? arguments[op.written[next_written++]] : results[next_result++]);
+  }
+  torch::jit::drop(stack, arguments.size());
+  std::ranges::move(returns, std::back_inserter(stack));
+}
+
+}  // namespace lazuli

@@ -1,0 +1,212 @@
+#include "device/recorder.h"
+
+#include <torch/library.h>
+
+#include <bit>
+
+#include "device/fallback.h"
+#include "device/generator.h"
+#include "device/inference.h"
+#include "device/memo.h"
+#include "device/mutation.h"
+#include "graph/executor.h"
+#include "graph/settings.h"
+
+namespace lazuli {
+namespace {
+
+using Action = Recipe::Action;
+using Kind = graph::Argument::Kind;
+
+enum Tag : int64_t { kNone = -100, kInt, kBool, kDouble, kComplex, kString, kList, kHostScalar, kInputNumber };
+
+void add_host_scalar(Key& key, const at::Tensor& tensor) {
+  key.add({kHostScalar, static_cast<int64_t>(tensor.scalar_type()), tensor.unsafeGetTensorImpl()->is_wrapped_number()});
+}
+
+// arange's bounds are inputs, and only the length that they give is a constant.
+void add_length_of_range(Key& key, Arguments arguments) {
+  auto given = static_cast<size_t>(std::ranges::find_if_not(arguments, is_number) - arguments.begin());
+  given = std::min(given, arguments.size() - 4);  // The dtype is a number too.
+  auto number = [&](size_t i) { return arguments[i].toScalar().toComplexDouble().real(); };
+  double length = given == 1 ? number(0) : (number(1) - number(0)) / (given == 3 ? number(2) : 1);
+  bool exact = std::ranges::all_of(arguments.slice(0, given), &c10::IValue::isInt) || arguments[given].isNone() ||
+               !c10::isIntegralType(arguments[given].toScalarType(), true);
+  key.add(std::bit_cast<int64_t>(length < 0 ? length : std::ceil(length)));
+  for (size_t i = 0; i < given && !exact; ++i) add_to_key(key, arguments[i]);  // Eager truncates these first.
+}
+
+RecipePtr find_recipe(const Operator& op, Arguments arguments, bool with_numbers) {
+  static auto& memo = *new Memo<Recipe>;
+  Key key;
+  key.add(reinterpret_cast<intptr_t>(&op));
+  key.add(static_cast<int64_t>(c10::get_default_dtype_as_scalartype()));
+  // Whether a decomposed op stays whole depends on the settings.
+  key.add(with_numbers ? static_cast<int64_t>(graph::settings_generation()) : -1);
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    const c10::IValue& value = arguments[i];
+    if (value.isTensor() && value.toTensor().defined() && is_host_scalar(value.toTensor())) {
+      add_host_scalar(key, value.toTensor());
+      if (with_numbers) add_to_key(key, value.toTensor().item());
+    } else if (!with_numbers && is_input_number(op, i, value)) {
+      key.add({kInputNumber, static_cast<int64_t>(value.toScalar().type())});
+    } else {
+      add_to_key(key, value);
+    }
+  }
+  if (op.is_arange) add_length_of_range(key, arguments);
+  return memo.get(key, [&] { return make_recipe(op, arguments, with_numbers); });
+}
+
+DatumPtr make_number(const at::Scalar& scalar, hlo::DType dtype) {
+  if (scalar.isIntegral(true)) {
+    return graph::make_number(
+        {dtype, scalar.type() == at::kUInt64 ? static_cast<int64_t>(scalar.toUInt64()) : scalar.toLong()});
+  }
+  return graph::make_number({dtype, 0, std::complex<double>(scalar.toComplexDouble())});
+}
+
+at::Scalar scalar_in(const at::Tensor& tensor) {
+  if (tensor.scalar_type() == at::kDouble && !tensor.is_neg()) return *tensor.const_data_ptr<double>();
+  return tensor.item();
+}
+
+graph::Data read_operands(const Operator& op, const Recipe& recipe, Arguments arguments) {
+  graph::Data operands;
+  auto next_dtype = [&] { return recipe.operands[operands.size()].type.dtype; };
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    Kind kind = recipe.arguments[i].kind;
+    if (kind == Kind::Number) operands.push_back(make_number(arguments[i].toScalar(), next_dtype()));
+    if (kind != Kind::Tensor && kind != Kind::TensorList) continue;
+    for_each_tensor(arguments[i], [&](const at::Tensor& tensor) {
+      if (tensor.is_xla()) return operands.push_back(read(tensor));
+      operands.push_back(kind == Kind::Tensor ? make_number(scalar_in(tensor), next_dtype())
+                                              : read(tensor.to(at::kXLA)));
+    });
+  }
+  std::optional<at::Generator> generator;
+  if (op.generator_argument) generator = arguments[*op.generator_argument].toOptional<at::Generator>();
+  for (const DatumPtr& captured : recipe.captured) {
+    if (!captured->is_random_key) {
+      operands.push_back(captured);
+    } else {
+      // A decomposition is recorded once and then replayed, and only the replays draw.
+      operands.push_back(graph::make_random_key(inside_decomposition() ? 0 : next_random_key(generator)));
+    }
+  }
+  return operands;
+}
+
+// As on CUDA, the host may supply scalars, indices and the lengths of sequences.
+void check_devices(const Operator& op, Arguments arguments) {
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    for_each_tensor(arguments[i], [&](const at::Tensor& tensor) {
+      if (tensor.is_xla() || is_host_scalar(tensor)) return;
+      const std::string& name = op.schema().arguments()[i].name();
+      TORCH_CHECK(tensor.is_cpu() && (arguments[i].isOptionalTensorList() || name.ends_with("_lengths")),
+                  "Expected all tensors to be on the same device, but found at least two devices, xla:0 and ",
+                  tensor.device(), "! (argument '", name, "' of ", op.name, ')');
+    });
+  }
+  if (op.device_argument && arguments[*op.device_argument].isDevice())
+    check_device(arguments[*op.device_argument].toDevice());
+}
+
+void push_returns(const Recipe& recipe, c10::SmallVector<at::Tensor, 3> results, Stack& stack) {
+  auto* next = results.begin();
+  for (int length : recipe.returns) {
+    if (length < 0) {
+      stack.emplace_back(std::move(*next++));
+    } else {
+      stack.emplace_back(std::vector<at::Tensor>(next, next + length));
+      next += length;
+    }
+  }
+}
+
+class Recorder final : public c10::OperatorKernel {
+ public:
+  void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet /*keys*/, Stack* stack) {
+    if (op_ == nullptr) op_ = &Operator::of(handle);
+    record_call(*op_, *stack);
+  }
+
+ private:
+  std::atomic<const Operator*> op_ = nullptr;  // Described at first use, which keeps importing quick.
+};
+
+void record_any(const c10::OperatorHandle& handle, Stack* stack) { record_call(Operator::of(handle), *stack); }
+
+}  // namespace
+
+void add_to_key(Key& key, const c10::IValue& value) {
+  if (value.isTensor() && value.toTensor().defined()) {
+    key.add_geometry(value.toTensor());
+  } else if (value.isInt()) {
+    key.add({kInt, value.toInt()});
+  } else if (value.isBool()) {
+    key.add({kBool, value.toBool()});
+  } else if (value.isDouble()) {
+    key.add({kDouble, std::bit_cast<int64_t>(value.toDouble())});
+  } else if (value.isComplexDouble()) {
+    c10::complex<double> number = value.toComplexDouble();
+    key.add({kComplex, std::bit_cast<int64_t>(number.real()), std::bit_cast<int64_t>(number.imag())});
+  } else if (value.isString()) {
+    key.add(kString);
+    key.add_text(value.toStringView());
+  } else if (value.isList()) {
+    key.add({kList, std::ssize(value.toListRef())});
+    for (const c10::IValue& item : value.toListRef()) add_to_key(key, item);
+  } else {
+    key.add(kNone);
+  }
+}
+
+c10::SmallVector<at::Tensor, 3> record_recipe(const RecipePtr& recipe, graph::Data operands) {
+  bool expand = recipe->action == Action::Expand;
+  graph::Data data =
+      expand ? graph::replay(*recipe->decomposition, operands) : graph::record(recipe, std::move(operands));
+  c10::SmallVector<at::Tensor, 3> tensors;
+  auto* next = data.begin();
+  for (const std::optional<Geometry>& result : recipe->results) {
+    tensors.push_back(result ? make_tensor(std::move(*next), GeometryPtr(recipe, &*result)) : at::Tensor());
+    if (result || !expand) ++next;
+  }
+  return tensors;
+}
+
+void record_call(const Operator& op, Stack& stack) {
+  runtime::refuse_if_forked();
+  size_t count = op.schema().arguments().size();
+  Arguments arguments = torch::jit::last(stack, count);
+  check_devices(op, arguments);
+  if (!op.written.empty()) return record_mutation(op, stack);
+
+  RecipePtr recipe = find_recipe(op, arguments, op.lowering == nullptr);
+  if (recipe->action == Action::AskWithNumbers) recipe = find_recipe(op, arguments, true);
+  if (recipe->action == Action::Cut) return cut_and_run_on_cpu(op, stack);
+  if (recipe->fallback) report_fallback(op);
+  if (graph::should_launch_before(*recipe)) graph::launch_pending();
+  auto results = record_recipe(recipe, read_operands(op, *recipe, arguments));
+  torch::jit::drop(stack, count);
+  push_returns(*recipe, std::move(results), stack);
+}
+
+void register_recorder() {
+  using torch::Library;
+  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+  // A backend's fallback comes after ATen's composite kernels, and so would see few ops: each needs its own entry.
+  for (const char* space : {"aten", "lazuli"}) {
+    auto& library = *new Library(Library::IMPL, space, c10::DispatchKey::XLA, __FILE__, __LINE__);
+    for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+      std::optional<c10::OperatorHandle> handle =
+          name.getNamespace() == space ? dispatcher.findSchema(name) : std::nullopt;
+      if (!handle || handle->hasKernelForDispatchKey(c10::DispatchKey::XLA) || !is_recorded(*handle)) continue;
+      library.impl(toString(name).c_str(), torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Recorder>()));
+    }
+  }
+  auto& others = *new Library(Library::IMPL, "_", c10::DispatchKey::XLA, __FILE__, __LINE__);
+  others.fallback(torch::CppFunction::makeFromBoxedFunction<&record_any>());
+}
+
+}  // namespace lazuli

@@ -1,0 +1,302 @@
+#include "device/storage.h"
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
+
+#include "device/memo.h"
+#include "graph/executor.h"
+#include "graph/metrics.h"
+
+namespace lazuli {
+namespace {
+
+using graph::Signature;
+using hlo::DType;
+
+constexpr std::array kScalarTypes{at::kBool,         at::kChar,         at::kShort,    at::kInt,    at::kLong,
+                                  at::kByte,         at::kUInt16,       at::kUInt32,   at::kUInt64, at::kFloat8_e4m3fn,
+                                  at::kFloat8_e5m2,  at::kHalf,         at::kBFloat16, at::kFloat,  at::kDouble,
+                                  at::kComplexFloat, at::kComplexDouble};  // In the order of DType.
+
+struct Content {
+  DatumPtr datum;      // Null until the first write.
+  GeometryPtr layout;  // Dense, and covers the storage. It may be null while `datum` is.
+};
+
+struct Cell {
+  Content content;                                 // Guarded by the graph's state mutex.
+  uint64_t birth = graph::next_sequence_number();  // A body may write only what was made inside it.
+};
+
+void delete_cell(void* cell) { delete static_cast<Cell*>(cell); }
+
+// The data pointer is the cell's address, which serves libraries that compare pointers to find shared storage.
+at::DataPtr make_cell(Content content) {
+  auto* cell = new Cell{std::move(content)};
+  return {cell, cell, delete_cell, c10::Device(at::kXLA, 0)};
+}
+
+struct CellAllocator final : c10::Allocator {
+  at::DataPtr allocate(size_t /*bytes*/) override { return make_cell({}); }
+  void copy_data(void* destination, const void* source, size_t /*bytes*/) const override {
+    std::lock_guard lock(graph::state_mutex());
+    static_cast<Cell*>(destination)->content = static_cast<const Cell*>(source)->content;
+  }
+};
+
+Cell& cell_of(const at::Tensor& tensor) {
+  const at::DataPtr& pointer = tensor.storage().data_ptr();
+  TORCH_CHECK(pointer.get_deleter() == delete_cell,
+              "expected a tensor with storage on the xla device, but its storage is on ", pointer.device());
+  return *static_cast<Cell*>(pointer.get_context());
+}
+
+Content content_of(const at::Tensor& tensor) {
+  Cell& cell = cell_of(tensor);
+  std::lock_guard lock(graph::state_mutex());
+  return cell.content;
+}
+
+void set_content(const at::Tensor& tensor, Content content) {
+  Cell& cell = cell_of(tensor);
+  std::lock_guard lock(graph::state_mutex());
+  std::swap(cell.content, content);
+}
+
+at::Tensor wrap(Content content, size_t bytes, c10::IntArrayRef sizes, c10::IntArrayRef strides, at::ScalarType type) {
+  c10::Storage storage(c10::Storage::use_byte_size_t(), bytes, make_cell(std::move(content)), cell_allocator(), true);
+  auto tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), c10::DispatchKeySet(c10::DispatchKey::XLA),
+                                                         c10::scalarTypeToTypeMeta(type));
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
+  return tensor;
+}
+
+bool covers_storage(const at::Tensor& tensor) {
+  return tensor.storage_offset() == 0 && tensor.is_non_overlapping_and_dense() && !tensor.is_conj() &&
+         !tensor.is_neg() && tensor.nbytes() == tensor.storage().nbytes();
+}
+
+bool has_layout(const at::Tensor& tensor, const Geometry& layout) {
+  if (tensor.sizes() != c10::IntArrayRef(layout.type.shape) ||
+      tensor.scalar_type() != scalar_type_of(layout.type.dtype) || tensor.storage_offset() != 0 || tensor.is_conj() ||
+      tensor.is_neg()) {
+    return false;
+  }
+  c10::IntArrayRef strides = tensor.strides();
+  for (size_t i = 0; i < strides.size(); ++i) {
+    if (strides[i] != layout.strides[i] && layout.type.shape[i] != 1) return false;
+  }
+  return true;
+}
+
+void add(Key& key, const hlo::Type& type) {
+  key.add(static_cast<int64_t>(type.dtype));
+  key.add(type.shape);
+}
+
+// Records one of the backend's own steps. `describe` fills in its signature if the key is new.
+template <typename Describe>
+DatumPtr record_step(const char* op, Key& key, graph::Data operands, int64_t offset, Describe describe) {
+  static auto& memo = *new Memo<Signature>;
+  key.add(reinterpret_cast<intptr_t>(op));
+  graph::SignaturePtr signature = memo.get(key, [&] {
+    auto made = std::make_shared<Signature>();
+    made->op = op;
+    describe(*made);
+    made->visible_operands = made->operands.size();
+    return made;
+  });
+  return graph::record(std::move(signature), std::move(operands), offset)[0];
+}
+
+DatumPtr zeros(const hlo::Type& type) {
+  Key key;
+  add(key, type);
+  return record_step("aten::empty", key, {}, 0, [&](Signature& signature) {
+    signature.results = {Geometry::contiguous(type)};
+    signature.lowering = lowering::find("lazuli::empty");
+  });
+}
+
+DatumPtr convert(DatumPtr value, const at::Tensor& source, at::ScalarType target) {
+  if (source.scalar_type() == target) return value;
+  Key key;
+  key.add_geometry(source);
+  key.add(static_cast<int64_t>(target));
+  return record_step("aten::_to_copy", key, {std::move(value)}, 0, [&](Signature& signature) {
+    signature.arguments = {{"self", graph::Argument::Kind::Tensor, {}, {0}}};
+    signature.operands = {geometry_of(source)};
+    signature.results = {Geometry::contiguous({dtype_of(target), source.sizes().vec()})};
+    signature.lowering = lowering::find("lazuli::convert");
+  });
+}
+
+// A strided read of `tensor`, or with `update` a strided write.
+DatumPtr record_strided(const at::Tensor& tensor, const Content& content, DatumPtr update) {
+  const Geometry& layout = *content.layout;
+  Key key;
+  add(key, layout.type);
+  key.add(layout.strides);
+  key.add_geometry(tensor);
+  key.add(2 * static_cast<int>(tensor.is_conj()) + static_cast<int>(tensor.is_neg()));
+  size_t needed =
+      at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(), tensor.storage_offset());
+  TORCH_CHECK(needed <= tensor.storage().nbytes(), "a tensor of size ", tensor.sizes(), " needs ", needed,
+              " bytes, but its storage has ", tensor.storage().nbytes());
+  bool writing = update != nullptr;
+  graph::Data operands{content.datum};
+  if (writing) operands.push_back(std::move(update));
+  const char* op = writing ? "aten::as_strided_scatter" : "aten::as_strided";
+  return record_step(op, key, std::move(operands), tensor.storage_offset(), [&](Signature& signature) {
+    signature.view = geometry_of(tensor);
+    signature.view->conjugated = tensor.is_conj();
+    signature.view->negated = tensor.is_neg();
+    Geometry elements = Geometry::contiguous(signature.view->type);
+    signature.operands = {layout};
+    if (writing) signature.operands.push_back(elements);
+    signature.results = {writing ? layout : elements};
+  });
+}
+
+// The content that a storage has before it is first written.
+Content blank(const at::Tensor& tensor, GeometryPtr layout) {
+  if (!layout) {
+    auto count = static_cast<int64_t>((tensor.storage().nbytes() + tensor.itemsize() - 1) / tensor.itemsize());
+    layout = std::make_shared<Geometry>(Geometry::contiguous({dtype_of(tensor.scalar_type()), {count}}));
+  }
+  return {zeros(layout->type), layout};
+}
+
+DatumPtr upload(const at::Tensor& source, const at::Tensor& like) {
+  at::Tensor dense =
+      source.to(at::kCPU, like.scalar_type()).expand(like.sizes()).resolve_conj().resolve_neg().contiguous();
+  graph::Timer timer("TransferToDeviceTime");
+  graph::note_upload(static_cast<int64_t>(dense.nbytes()));
+  return graph::make_datum(
+      runtime::upload({dtype_of(dense.scalar_type()), dense.sizes().vec()}, dense.const_data_ptr()));
+}
+
+}  // namespace
+
+void check_device(c10::Device device) {
+  TORCH_CHECK(device.index() < kDeviceCount, "there is no device ", device, ": this process has one xla device, xla:0");
+}
+
+DType dtype_of(at::ScalarType type) {
+  const auto* found = std::ranges::find(kScalarTypes, type);
+  TORCH_CHECK_NOT_IMPLEMENTED(found != kScalarTypes.end(), "the xla device has no dtype ", type);
+  return static_cast<DType>(found - kScalarTypes.begin());
+}
+
+at::ScalarType scalar_type_of(DType dtype) { return kScalarTypes[static_cast<size_t>(dtype)]; }
+
+Geometry geometry_of(const at::Tensor& tensor) {
+  return {{dtype_of(tensor.scalar_type()), tensor.sizes().vec()}, tensor.strides().vec()};
+}
+
+c10::Allocator* cell_allocator() {
+  static auto* allocator = new CellAllocator;
+  return allocator;
+}
+
+at::Tensor make_empty(c10::IntArrayRef sizes, c10::IntArrayRef strides, at::ScalarType type) {
+  runtime::refuse_if_forked();
+  at::detail::check_size_nonnegative(sizes);
+  dtype_of(type);
+  at::Tensor tensor =
+      wrap({}, at::detail::computeStorageNbytes(sizes, strides, c10::elementSize(type)), sizes, strides, type);
+  if (covers_storage(tensor)) cell_of(tensor).content.layout = std::make_shared<Geometry>(geometry_of(tensor));
+  return tensor;
+}
+
+at::Tensor make_tensor(DatumPtr datum, GeometryPtr layout) {
+  const Geometry& is = *layout;
+  return wrap({std::move(datum), std::move(layout)}, is.type.bytes(), is.type.shape, is.strides,
+              scalar_type_of(is.type.dtype));
+}
+
+at::Tensor make_argument(const graph::ScopePtr& scope, const Geometry& like) {
+  auto layout = std::make_shared<Geometry>(Geometry::ordered(like.type, like.order()));
+  at::Tensor tensor = make_tensor(graph::make_placeholder(scope), std::move(layout));
+  cell_of(tensor).birth = 0;
+  return tensor;
+}
+
+DatumPtr read(const at::Tensor& tensor) {
+  Content content = content_of(tensor);
+  if (content.datum && has_layout(tensor, *content.layout)) return std::move(content.datum);
+  if (!content.datum || tensor.numel() == 0) return zeros({dtype_of(tensor.scalar_type()), tensor.sizes().vec()});
+  return record_strided(tensor, content, nullptr);
+}
+
+DatumPtr read_storage(const at::Tensor& tensor) { return content_of(tensor).datum; }
+
+void write(const at::Tensor& tensor, DatumPtr value) {
+  if (tensor.numel() == 0) return;
+  for (const graph::ScopePtr& scope : {value->scope, graph::ActiveScope::current()}) {
+    TORCH_CHECK(!scope || cell_of(tensor).birth > scope->start, "the body of ", scope->name,
+                " writes to an input, or to a tensor from outside it; a composite must return all that it changes");
+  }
+  Content content = content_of(tensor);
+  if (covers_storage(tensor)) {
+    if (!content.layout || !has_layout(tensor, *content.layout)) {
+      content.layout = std::make_shared<Geometry>(geometry_of(tensor));
+    }
+    content.datum = std::move(value);
+  } else {
+    if (!content.datum) content = blank(tensor, content.layout);
+    content.datum = record_strided(tensor, content, std::move(value));
+  }
+  set_content(tensor, std::move(content));
+}
+
+void grow_storage(const at::Tensor& tensor, size_t bytes) {
+  Content old = content_of(tensor);
+  Content grown;
+  if (old.datum && old.layout->type.numel() > 0) {
+    int64_t size = byte_size(old.layout->type.dtype);
+    at::Tensor larger =
+        make_empty({(static_cast<int64_t>(bytes) + size - 1) / size}, {1}, scalar_type_of(old.layout->type.dtype));
+    write(larger.as_strided(old.layout->type.shape, old.layout->strides), old.datum);
+    grown = content_of(larger);
+  }
+  set_content(tensor, std::move(grown));
+  tensor.storage().set_nbytes(bytes);
+}
+
+void assign(const at::Tensor& destination, const at::Tensor& source) {
+  if (!destination.is_xla()) {
+    destination.copy_(to_host(source));
+  } else if (!source.is_xla()) {
+    write(destination, upload(source, destination));
+  } else {
+    at::Tensor stretched = source.sizes() == destination.sizes() ? source : source.expand(destination.sizes());
+    write(destination, convert(read(stretched), stretched, destination.scalar_type()));
+  }
+}
+
+// Views are taken on the host, so that reading part of a computed tensor compiles nothing.
+at::Tensor to_host(const at::Tensor& tensor) {
+  Content content = content_of(tensor);
+  if (!content.datum || tensor.numel() == 0) {
+    graph::wait();
+    return at::empty(tensor.sizes(), tensor.scalar_type()).zero_();
+  }
+  const Geometry& layout = *content.layout;
+  at::ScalarType stored = scalar_type_of(layout.type.dtype);
+  at::Tensor whole = at::empty(layout.type.shape, stored);
+  graph::download(content.datum, whole.mutable_data_ptr());
+  if (has_layout(tensor, layout)) return whole;
+
+  if (whole.strides() != c10::IntArrayRef(layout.strides)) {
+    whole = at::empty_strided(layout.type.shape, layout.strides, stored).copy_(whole);
+  }
+  at::Tensor view = at::empty({0}, tensor.scalar_type());
+  view.set_(whole.storage(), tensor.storage_offset(), tensor.sizes(), tensor.strides());
+  view._set_conj(tensor.is_conj());
+  view._set_neg(tensor.is_neg());
+  return view;
+}
+
+}  // namespace lazuli

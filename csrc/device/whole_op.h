@@ -1,0 +1,54 @@
+// ATen splits some ops (linear, einsum, attention, ...) into others above the backend, which loses their leading
+// dimensions or their name. For each we define an op in the `lazuli` namespace that stays whole, forward and
+// backward, and a front end that sends it the well-formed calls. All others go on to ATen, for its results and errors.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <torch/library.h>
+
+#include "device/recipe.h"
+
+namespace lazuli {
+
+using Tensors = std::vector<at::Tensor>;
+using OptionalTensor = std::optional<at::Tensor>;
+
+/// How to differentiate an op with respect to its first result.
+struct Derivative {
+  struct Call {
+    const Stack& arguments;
+    const Tensors& results;  // Only with `uses_results`.
+    const at::Tensor& grad;
+    const std::vector<bool>& needed;  // For each argument.
+  };
+
+  /// The gradient of each argument, as far as the last that has one.
+  Tensors (*backward)(const Call& call);
+  /// The op in terms of ATen's, for higher derivatives.
+  at::Tensor (*plain)(Arguments arguments);
+  /// Whether `backward` needs an argument's value. If not, it gets zeros, and the tensor may be freed or overwritten.
+  bool (*uses)(size_t position, const std::vector<bool>& needed) = nullptr;
+  bool uses_results = false;
+};
+
+/// The op's kernel for the Autograd key.
+torch::CppFunction differentiate(const Derivative& derivative);
+
+c10::OperatorHandle find_whole_op(const char* name);
+/// Calls an op through the dispatcher.
+Tensors call_op(const c10::OperatorHandle& op, Stack arguments);
+
+/// Whether these are all plain xla tensors or None, with no functorch transform or forward-mode gradient in play.
+bool can_stay_whole(std::initializer_list<OptionalTensor> tensors);
+
+inline bool is_present(const OptionalTensor& tensor) { return tensor && tensor->defined(); }
+/// For Meta kernels. The first is contiguous; the second is None if `model` is.
+at::Tensor meta_tensor(c10::IntArrayRef sizes, at::ScalarType dtype);
+at::Tensor meta_like(const OptionalTensor& model, bool wanted = true);
+
+}  // namespace lazuli
+
+/// Registers a front end where it comes before ATen's composite kernel: with autograd, and in inference mode.
+#define FRONT_END(name, function)                                         \
+  TORCH_LIBRARY_IMPL(aten, AutogradXLA, m) { m.impl(name, &(function)); } \
+  TORCH_LIBRARY_IMPL(aten, XLA, m) { m.impl(name, &(function)); }

@@ -1,0 +1,55 @@
+// Turns a graph into a StableHLO module. Each step becomes a kernel's custom call, a composite, or its bare body.
+#pragma once
+
+#include <map>
+
+#include "graph/graph.h"
+#include "graph/settings.h"
+
+namespace lazuli::graph {
+
+/// Numbers reach a program packed into one vector for each of these dtypes.
+inline constexpr std::array kNumberDTypes{DType::Bool, DType::I64, DType::F32, DType::F64, DType::C64, DType::C128};
+
+/// What the executor must know about a module.
+struct Interface {
+  struct Check {
+    size_t step;
+    std::string message;
+    bool is_index_error;
+  };
+  struct HostCall {
+    std::string op;
+    std::vector<size_t> steps;
+    std::vector<int64_t> byte_offsets;
+    HostFunction function;
+  };
+
+  /// The graph's outputs. If there are checks, an int64[checks, 2] follows: whether each failed, and the culprit.
+  std::vector<Type> results;
+  std::vector<Check> checks;
+  /// By the `site` attribute.
+  std::vector<HostCall> host_calls;
+  /// Positions among the arguments.
+  std::vector<int> donated;
+  /// How often each kernel and composite is called, by counter name.
+  std::map<std::string, int64_t> calls;
+};
+
+struct Module {
+  std::string text;
+  Interface interface;
+};
+
+/// The arguments are the array inputs, then each pack of numbers that is not empty. The int64 pack ends with the
+/// offsets of the steps that are `moving`.
+Module emit_to_run(const Trace& trace, const std::vector<bool>& moving, const Settings& settings);
+
+/// A module for people and for export: no kernels, checks or donation, and numbers as constants. The arguments are
+/// the inputs that are not numbers, in order; `output_types` are those of the trace's outputs.
+std::string emit_portable(const Trace& trace, const std::vector<Type>& output_types);
+
+/// The trace as ATen ops, one to a line.
+std::string describe(const Trace& trace);
+
+}  // namespace lazuli::graph

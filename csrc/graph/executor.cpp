@@ -1,0 +1,224 @@
+#include "graph/executor.h"
+
+#include <c10/util/Exception.h>
+#include <c10/util/StringUtil.h>
+
+#include <algorithm>
+#include <atomic>
+
+#include "graph/metrics.h"
+#include "graph/program.h"
+#include "runtime/host_call.h"
+
+namespace lazuli::graph {
+namespace {
+
+struct Failure {
+  std::exception_ptr error;
+  std::vector<size_t> steps;  // Empty if the whole run failed.
+};
+
+struct Run {
+  std::shared_ptr<const Program> program;
+  std::vector<std::weak_ptr<Datum>> outputs;
+  runtime::BufferPtr last_result;
+  std::mutex failures_mutex;
+  std::vector<Failure> failures;
+};
+
+// Host calls find their run here. Only the holder of the turn changes it, and only while nothing is in flight.
+std::atomic<Run*> in_flight = nullptr;
+
+// The right to launch or to wait. Its holder may take the GIL, so nobody asks for it while holding the GIL.
+class Turn {
+ public:
+  Turn() {
+    runtime::refuse_if_forked();
+    TORCH_CHECK(!held && !runtime::inside_host_call(),
+                "a kernel cannot use xla tensors or wait for the xla device, because it runs as part of a graph");
+    mutex().lock();
+    held = true;
+  }
+  ~Turn() {
+    held = false;
+    mutex().unlock();
+  }
+  Turn(const Turn&) = delete;
+  Turn& operator=(const Turn&) = delete;
+
+ private:
+  static std::mutex& mutex() {
+    static auto* instance = new std::mutex;
+    return *instance;
+  }
+  static inline thread_local bool held = false;
+  runtime::WithoutGil without_gil_;
+};
+
+// A failed host call does not fail the run, so that the outputs which it does not reach survive.
+void dispatch_host_call(int64_t site, std::span<const runtime::Bytes> operands,
+                        std::span<const runtime::Bytes> results) {
+  Run& run = *in_flight;
+  const Interface::HostCall& call = run.program->interface.host_calls[site];
+  c10::SmallVector<void*, 16> addresses;
+  for (size_t i = 0; i < operands.size(); ++i) addresses.push_back(operands[i].data() + call.byte_offsets[i]);
+  for (runtime::Bytes result : results) addresses.push_back(result.data());
+  try {
+    std::span<void* const> all(addresses.data(), addresses.size());
+    call.function(all.first(operands.size()), all.subspan(operands.size()));
+  } catch (...) {
+    for (runtime::Bytes result : results) std::ranges::fill(result, std::byte{0});
+    std::lock_guard lock(run.failures_mutex);
+    run.failures.push_back({std::current_exception(), call.steps});
+  }
+}
+
+std::exception_ptr error_of(const Interface::Check& check, int64_t culprit) {
+  std::string message = check.message;
+  c10::ReplaceAll(message, "{}", std::to_string(culprit));
+  c10::SourceLocation here{__func__, __FILE__, __LINE__};
+  if (check.is_index_error) return std::make_exception_ptr(c10::IndexError(here, message));
+  return std::make_exception_ptr(c10::Error(here, message));
+}
+
+void add_failed_checks(Run& run) {
+  const std::vector<Interface::Check>& checks = run.program->interface.checks;
+  if (checks.empty()) return runtime::wait(*run.last_result);
+  std::vector<int64_t> flags(2 * checks.size());
+  runtime::download(*run.last_result, flags.data());
+  for (size_t i = 0; i < checks.size(); ++i) {
+    if (flags[2 * i] != 0) run.failures.push_back({error_of(checks[i], flags[2 * i + 1]), {checks[i].step}});
+  }
+}
+
+// Loses the outputs that the run's failures reached, and throws the earliest, of which the others may be consequences.
+[[noreturn]] void raise_failures(Run& run) {
+  std::ranges::stable_sort(run.failures, {}, &Failure::steps);
+  for (const Failure& failure : run.failures) {
+    std::vector<bool> reached = run.program->graph.outputs_after(failure.steps);
+    std::lock_guard lock(state_mutex());
+    for (size_t i = 0; i < run.outputs.size(); ++i) {
+      DatumPtr output = run.outputs[i].lock();
+      if (!output || output->loss || !(failure.steps.empty() || reached[i])) continue;
+      output->loss = failure.error;
+      output->buffer.reset();
+      output->node.reset();
+    }
+  }
+  std::rethrow_exception(run.failures.front().error);
+}
+
+// Ctrl-C passes through, and leaves the run in flight.
+void settle() {
+  if (in_flight == nullptr) return;
+  try {
+    add_failed_checks(*in_flight);
+  } catch (const runtime::Error&) {
+    in_flight.load()->failures.push_back({std::current_exception(), {}});
+  }
+  std::unique_ptr<Run> run(in_flight.exchange(nullptr));
+  if (!run->failures.empty()) raise_failures(*run);
+}
+
+void refuse_unless_it_fits(int64_t bytes) {
+  constexpr int64_t kAlwaysFits = int64_t{1} << 28;  // Asking takes longer than a small run.
+  if (bytes < kAlwaysFits) return;
+  int64_t available = runtime::available_memory();
+  TORCH_CHECK_WITH(OutOfMemoryError, bytes <= available, "the xla device is out of memory: a graph needs ", bytes >> 20,
+                   " MiB, and ", available >> 20, " MiB are available. It was not run, and no tensor was lost");
+}
+
+void run(std::unique_lock<std::mutex> lock, std::vector<NodePtr> roots) {
+  Trace trace = trace_to_run(std::move(roots));
+  lock.unlock();
+  if (trace.outputs.empty()) return;
+
+  auto run = std::make_unique<Run>();
+  run->program = program_for(trace);
+  const Program& program = *run->program;
+  refuse_unless_it_fits(program.executable.bytes_needed());
+  std::vector<runtime::BufferPtr> arguments = program.arguments(trace);
+  run->outputs.assign(trace.outputs.begin(), trace.outputs.end());
+
+  Timer timer("ExecuteTime");
+  runtime::set_host_dispatcher(dispatch_host_call);
+  in_flight = run.get();
+  std::vector<runtime::BufferPtr> results;
+  try {
+    results = program.executable.execute(arguments, program.interface.donated);
+  } catch (...) {
+    in_flight = nullptr;
+    run->failures.push_back({std::current_exception(), {}});
+    raise_failures(*run);
+  }
+  run.release()->last_result = results.back();
+  for (const auto& [counter, calls] : program.interface.calls) count(counter, calls);
+
+  lock.lock();
+  for (size_t i = 0; i < trace.outputs.size(); ++i) {
+    trace.outputs[i]->buffer = std::move(results[i]);
+    trace.outputs[i]->node.reset();
+  }
+}
+
+void run_for(std::span<const DatumPtr> data) {
+  settle();
+  std::unique_lock lock(state_mutex());
+  std::vector<NodePtr> roots;
+  for (const DatumPtr& datum : data) {
+    if (datum->scope && !datum->scope->open) {
+      throw NoValue("this tensor leaked from inside " + datum->scope->name +
+                    ": only the outputs of a composite may be used outside it");
+    }
+    if (datum->scope) {
+      throw NoValue("the body of " + datum->scope->name +
+                    " reads a tensor's value on the host, but a composite's body is only recorded, so has no values");
+    }
+    if (datum->node) roots.push_back(datum->node);
+  }
+  run(std::move(lock), std::move(roots));
+}
+
+[[noreturn]] void raise_loss(const std::exception_ptr& loss) {
+  std::string cause;
+  try {
+    std::rethrow_exception(loss);
+  } catch (const c10::Error& error) {
+    cause = error.what_without_backtrace();
+  } catch (const std::exception& error) {
+    cause = error.what();
+  }
+  TORCH_CHECK(false, "this xla tensor was lost to an earlier failure: ", cause);
+}
+
+}  // namespace
+
+void launch_pending() {
+  if (!anything_pending()) return;
+  Turn turn;
+  settle();
+  std::unique_lock lock(state_mutex());
+  std::vector<NodePtr> roots = take_pending();
+  run(std::move(lock), std::move(roots));
+}
+
+void launch(std::span<const DatumPtr> data) {
+  Turn turn;
+  run_for(data);
+}
+
+void wait() {
+  Turn turn;
+  settle();
+}
+
+void download(const DatumPtr& datum, void* destination) {
+  Turn turn;
+  run_for({&datum, 1});
+  settle();
+  if (datum->loss) raise_loss(datum->loss);
+  Timer timer("TransferFromDeviceTime");
+  runtime::download(*datum->buffer, destination);
+}
+
+}  // namespace lazuli::graph

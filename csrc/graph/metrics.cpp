@@ -1,0 +1,50 @@
+#include "graph/metrics.h"
+
+#include <c10/util/Synchronized.h>
+
+namespace lazuli::graph {
+namespace {
+
+constexpr size_t kMaxSamples = 256;
+
+template <typename T>
+c10::Synchronized<std::map<std::string, T>>& table() {
+  static auto* instance = new c10::Synchronized<std::map<std::string, T>>;
+  return *instance;
+}
+
+}  // namespace
+
+void count(const std::string& counter, int64_t amount) {
+  table<int64_t>().withLock([&](auto& all) { all[counter] += amount; });
+}
+
+Timer::~Timer() {
+  int64_t taken = std::chrono::nanoseconds(std::chrono::steady_clock::now() - start_).count();
+  double now = std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
+  table<Metric>().withLock([&](auto& all) {
+    Metric& metric = all[metric_];
+    ++metric.count;
+    metric.total_nanoseconds += taken;
+    if (metric.samples.size() == kMaxSamples) metric.samples.pop_front();
+    metric.samples.emplace_back(now, taken);
+  });
+}
+
+std::map<std::string, int64_t> counters() {
+  return table<int64_t>().withLock([](auto& all) { return all; });
+}
+
+std::map<std::string, Metric> metrics() {
+  return table<Metric>().withLock([](auto& all) { return all; });
+}
+
+void clear_counters() {
+  table<int64_t>().withLock([](auto& all) { all.clear(); });
+}
+
+void clear_metrics() {
+  table<Metric>().withLock([](auto& all) { all.clear(); });
+}
+
+}  // namespace lazuli::graph

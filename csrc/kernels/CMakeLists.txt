@@ -1,0 +1,1 @@
+# The tuned CPU kernels add their sources to _XLAC here.

@@ -1,0 +1,97 @@
+// Binds the composite list and the kernel registry, and runs kernels that are written in Python.
+#include "device/kernel_adapter.h"
+#include "device/recipe.h"
+#include "python/bindings.h"
+#include "runtime/python_object.h"
+
+namespace lazuli {
+namespace {
+
+using Function = std::shared_ptr<const runtime::PythonObject>;
+
+// Tensor arguments go by position, and all others by name. Python may keep or write what it gets, so it gets copies.
+py::object call_python(const Function& function, const KernelCall& call) {
+  py::list operands;
+  py::dict attributes;
+  for (size_t i = 0; i < call.arguments().size(); ++i) {
+    const c10::Argument& formal = call.schema().arguments()[i];
+    c10::IValue copy =
+        map_tensors(call.arguments()[i], [](const at::Tensor& t) { return t.is_meta() ? t : t.clone(); });
+    if (formal.type()->str().starts_with("Tensor")) {
+      operands.append(to_python(formal, copy));
+    } else if (formal.name() != "generator") {
+      attributes[py::str(formal.name())] = to_python(formal, copy);
+    }
+  }
+  return function->get()(*operands, **attributes);
+}
+
+void collect_tensors(const std::string& kernel, py::handle returned, std::vector<at::Tensor>& tensors) {
+  if (py::isinstance<py::tuple>(returned) || py::isinstance<py::list>(returned)) {
+    for (py::handle item : returned) collect_tensors(kernel, item, tensors);
+    return;
+  }
+  TORCH_CHECK_TYPE(returned.is_none() || THPVariable_Check(returned.ptr()), kernel,
+                   " should return tensors, but returned a ", Py_TYPE(returned.ptr())->tp_name);
+  tensors.push_back(returned.is_none() ? at::Tensor() : returned.cast<at::Tensor>());
+}
+
+// Returns a token for `remove_kernel`.
+uintptr_t add_kernel(const std::string& composite, const std::string& platform, py::object run, py::object when) {
+  Function function = std::make_shared<runtime::PythonObject>(std::move(run));
+  Function predicate = when.is_none() ? nullptr : std::make_shared<runtime::PythonObject>(std::move(when));
+  auto accepts = [predicate](KernelCall& call) {
+    py::gil_scoped_acquire gil;
+    return !predicate || static_cast<bool>(py::bool_(call_python(predicate, call)));
+  };
+  auto execute = [function, name = "the kernel for " + composite](const KernelCall& call) {
+    std::vector<at::Tensor> returned;
+    py::gil_scoped_acquire gil;
+    collect_tensors(name, call_python(function, call), returned);
+    deliver(name, returned, call);
+  };
+  std::shared_ptr<const graph::Kernel> kernel = adapt_kernel({accepts, execute}, Threads::OfAten);
+  graph::change_settings([&](graph::Settings& settings) { settings.kernels.push_back({composite, platform, kernel}); });
+  return reinterpret_cast<uintptr_t>(kernel.get());
+}
+
+void remove_kernel(uintptr_t token) {
+  graph::change_settings([&](graph::Settings& settings) {
+    std::erase_if(settings.kernels,
+                  [&](auto& entry) { return reinterpret_cast<uintptr_t>(entry.kernel.get()) == token; });
+  });
+}
+
+// The composite name of every op of PyTorch's or ours that can be a node.
+std::set<std::string> composite_names() {
+  std::set<std::string> names;
+  for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {
+    std::optional<c10::OperatorHandle> op = c10::Dispatcher::singleton().findSchema(name);
+    if (op && !op->schema().is_mutable() && is_recorded(*op)) names.insert(composite_name(name.name));
+  }
+  return names;
+}
+
+}  // namespace
+
+void bind_kernels(py::module_& m) {
+  m.def("composite_names", composite_names);
+  m.def("composite_list", [] {
+    std::shared_ptr<const graph::Settings> settings = graph::settings();
+    return std::pair(settings->all_composites, settings->composites);
+  });
+  m.def("set_composite_list", [](bool all, const std::set<std::string>& names) {
+    graph::change_settings([&](graph::Settings& settings) {
+      settings.all_composites = all;
+      settings.composites = {names.begin(), names.end()};
+    });
+  });
+  m.def("add_kernel", add_kernel);
+  m.def("remove_kernel", remove_kernel);
+  m.def("builtin_kernels", [] { return graph::settings()->builtin_kernels; });
+  m.def("set_builtin_kernels", [](bool enabled) {
+    graph::change_settings([&](graph::Settings& settings) { settings.builtin_kernels = enabled; });
+  });
+}
+
+}  // namespace lazuli

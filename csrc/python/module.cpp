@@ -1,0 +1,130 @@
+// Binds the runtime, the metrics, random state and the graph's text.
+#include <torch/csrc/Generator.h>
+
+#include "device/fallback.h"
+#include "device/generator.h"
+#include "device/recorder.h"
+#include "graph/emit.h"
+#include "graph/executor.h"
+#include "graph/metrics.h"
+#include "python/bindings.h"
+#include "runtime/executable.h"
+
+namespace lazuli {
+namespace {
+
+using Tensors = std::vector<at::Tensor>;
+
+void check_on_device(const Tensors& tensors) {
+  for (const at::Tensor& tensor : tensors) {
+    TORCH_CHECK_VALUE(tensor.is_xla(), "expected tensors on the xla device, but got one on ", tensor.device());
+  }
+}
+
+struct Printable {
+  graph::Trace trace;
+  std::vector<hlo::Type> types;
+
+  /// Without tensors, it is all that `sync` would run.
+  explicit Printable(const std::optional<Tensors>& tensors) {
+    std::vector<DatumPtr> outputs;
+    if (tensors) check_on_device(*tensors);
+    for (const at::Tensor& tensor : tensors.value_or(Tensors())) {
+      outputs.push_back(read(tensor));
+      types.push_back(geometry_of(tensor).type);
+    }
+    std::lock_guard lock(graph::state_mutex());
+    trace = tensors ? graph::trace_to_print(outputs) : graph::trace_to_run(graph::peek_pending());
+  }
+
+  std::string stablehlo() const { return graph::emit_portable(trace, types); }
+};
+
+void sync(bool wait) {
+  graph::count("MarkStep");
+  graph::launch_pending();
+  if (wait) graph::wait();
+}
+
+void materialize(const Tensors& tensors) {
+  check_on_device(tensors);
+  std::vector<DatumPtr> data;
+  for (const at::Tensor& tensor : tensors) {
+    if (DatumPtr datum = read_storage(tensor)) data.push_back(std::move(datum));
+  }
+  graph::launch(data);
+}
+
+void bind_runtime(py::module_& m) {
+  m.def("sync", sync);
+  m.def("wait", graph::wait);
+  m.def("materialize", materialize);
+  m.def("anything_pending", graph::anything_pending);
+  m.def("device_type", runtime::device_type);
+  m.def("runtime_started", runtime::started);
+  m.def("in_bad_fork", runtime::forked);
+  m.def("device_count", [] { return static_cast<int>(kDeviceCount); });
+  m.def("memory_info", [] {
+    runtime::MemoryInfo info = runtime::memory_info();
+    return std::tuple(info.used, info.peak, info.limit);
+  });
+  m.def("set_strict", set_strict);
+  m.def("is_strict", is_strict);
+  m.def("default_generator", [] { return py::reinterpret_steal<py::object>(THPGenerator_Wrap(default_generator())); });
+  m.def("get_rng_state", [] { return static_cast<int64_t>(resuming_seed()); });
+  m.def("matmul_precision", [] { return graph::settings()->matmul_precision; });
+  m.def("set_matmul_precision", [](const std::string& precision) {
+    TORCH_CHECK_VALUE(precision == "default" || precision == "high" || precision == "highest",
+                      "expected the precision 'default', 'high' or 'highest', but got '", precision, "'");
+    graph::change_settings([&](graph::Settings& settings) { settings.matmul_precision = precision; });
+  });
+}
+
+void bind_metrics(py::module_& m) {
+  m.def("counters", graph::counters);
+  m.def("metrics", [] {
+    py::dict all;
+    for (const auto& [name, metric] : graph::metrics()) {
+      all[py::str(name)] = py::make_tuple(metric.count, metric.total_nanoseconds, metric.samples);
+    }
+    return all;
+  });
+  m.def("clear_counters", graph::clear_counters);
+  m.def("clear_metrics", graph::clear_metrics);
+}
+
+void bind_text(py::module_& m) {
+  using Which = const std::optional<Tensors>&;
+  m.def("_get_xla_tensors_text", [](const Tensors& tensors) { return graph::describe(Printable(tensors).trace); });
+  m.def("_get_xla_tensors_hlo",
+        [](const Tensors& tensors) { return runtime::hlo_text(Printable(tensors).stablehlo()); });
+  m.def("stablehlo_text", [](Which tensors) { return runtime::pretty_text(Printable(tensors).stablehlo()); });
+  m.def("stablehlo_bytecode",
+        [](Which tensors) { return py::bytes(runtime::portable_bytecode(Printable(tensors).stablehlo())); });
+  m.def("_xla_get_tensor_id", [](const at::Tensor& tensor) {
+    check_on_device({tensor});
+    return reinterpret_cast<intptr_t>(tensor.storage().data());
+  });
+}
+
+// Gives PyTorch's errors their Python types, without their C++ backtraces.
+void translate_error(std::exception_ptr error) {  // NOLINT(performance-unnecessary-value-param): pybind11's signature.
+  try {
+    std::rethrow_exception(error);
+  } catch (const c10::Error&) {
+    torch::translate_exception_to_python(error);
+  }
+}
+
+}  // namespace
+}  // namespace lazuli
+
+PYBIND11_MODULE(_XLAC, m) {
+  pybind11::register_local_exception_translator(lazuli::translate_error);
+  lazuli::connect_callbacks(m);
+  lazuli::register_recorder();
+  lazuli::bind_runtime(m);
+  lazuli::bind_metrics(m);
+  lazuli::bind_text(m);
+  lazuli::bind_kernels(m);
+}

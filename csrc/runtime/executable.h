@@ -1,0 +1,33 @@
+// Compiling and running, under the rules of runtime.h.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "runtime/runtime.h"
+
+namespace lazuli::runtime {
+
+class Executable {
+ public:
+  Executable(const std::string& stablehlo, const std::vector<hlo::Type>& results);
+  ~Executable();
+  Executable(const Executable&) = delete;
+  Executable& operator=(const Executable&) = delete;
+
+  /// Starts a run, and usually returns before it ends. Donated arguments are consumed even if it throws.
+  std::vector<BufferPtr> execute(std::span<const BufferPtr> arguments, std::span<const int> donated) const;
+  /// What a run allocates beyond its arguments.
+  int64_t bytes_needed() const;
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+/// Conversions of a StableHLO module. They do not start the client.
+std::string pretty_text(const std::string& stablehlo);
+std::string hlo_text(const std::string& stablehlo);
+std::string portable_bytecode(const std::string& stablehlo);
+
+}  // namespace lazuli::runtime

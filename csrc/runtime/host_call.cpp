@@ -1,0 +1,104 @@
+#include "runtime/host_call.h"
+
+#include <xla/ffi/api/ffi.h>
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "runtime/parallel.h"
+
+namespace lazuli::runtime {
+namespace {
+
+namespace ffi = xla::ffi;
+
+std::atomic<HostDispatcher> host_dispatcher = nullptr;
+std::atomic<int> thread_limit = 1;
+std::atomic<void (*)()> prepare_helper = nullptr;
+
+thread_local bool in_host_call = false;
+thread_local ffi::ThreadPool* pool = nullptr;  // Null outside a host call, and inside a loop.
+
+Bytes bytes_of(const ffi::AnyBuffer& buffer) {
+  return {static_cast<std::byte*>(buffer.untyped_data()), buffer.size_bytes()};
+}
+
+ffi::Error handle(ffi::ThreadPool threads, int64_t site, ffi::RemainingArgs arguments, ffi::RemainingRets returns) {
+  std::vector<Bytes> operands;
+  std::vector<Bytes> results;
+  for (size_t i = 0; i < arguments.size(); ++i) operands.push_back(bytes_of(*arguments.get<ffi::AnyBuffer>(i)));
+  for (size_t i = 0; i < returns.size(); ++i) results.push_back(bytes_of(**returns.get<ffi::AnyBuffer>(i)));
+  in_host_call = true;
+  pool = &threads;
+  host_dispatcher.load()(site, operands, results);
+  pool = nullptr;
+  in_host_call = false;
+  return ffi::Error::Success();
+}
+
+XLA_FFI_DEFINE_HANDLER(kHandler, handle,
+                       ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Attr<int64_t>("site").RemainingArgs().RemainingRets());
+
+// A helper that starts late finds no index left, and so never touches `task`, which may be gone by then.
+struct Loop {
+  Loop(int64_t count, const std::function<void(int64_t)>& task) : count(count), task(&task) {}
+
+  void work() {
+    for (int64_t i = next++; i < count; i = next++) {
+      try {
+        (*task)(i);
+      } catch (...) {
+        std::call_once(failed, [&] { error = std::current_exception(); });
+      }
+      ++done;
+    }
+  }
+
+  int64_t count;
+  const std::function<void(int64_t)>* task;
+  std::atomic<int64_t> next = 0;
+  std::atomic<int64_t> done = 0;
+  std::once_flag failed;
+  std::exception_ptr error;
+};
+
+}  // namespace
+
+void set_host_dispatcher(HostDispatcher dispatcher) { host_dispatcher = dispatcher; }
+bool inside_host_call() { return in_host_call; }
+void* host_call_handler() { return reinterpret_cast<void*>(kHandler); }
+
+void configure_parallel_for(int threads, void (*prepare_thread)()) {
+  thread_limit = threads;
+  prepare_helper = prepare_thread;
+}
+
+int parallelism() {
+  return pool == nullptr ? 1 : static_cast<int>(std::clamp<int64_t>(pool->num_threads(), 1, thread_limit));
+}
+
+void parallel_for(int64_t count, const std::function<void(int64_t)>& task) {
+  int64_t helpers = std::min<int64_t>(count, parallelism()) - 1;
+  if (helpers <= 0) {
+    for (int64_t i = 0; i < count; ++i) task(i);
+    return;
+  }
+  auto loop = std::make_shared<Loop>(count, task);
+  ffi::ThreadPool* threads = std::exchange(pool, nullptr);
+  for (int64_t i = 0; i < helpers; ++i) {
+    threads->Schedule([loop] {
+      if (auto* prepare = prepare_helper.load()) prepare();
+      loop->work();
+    });
+  }
+  loop->work();
+  while (loop->done < count) std::this_thread::yield();  // At most one task per helper is left.
+  pool = threads;
+  if (loop->error) std::rethrow_exception(loop->error);
+}
+
+}  // namespace lazuli::runtime

@@ -1,0 +1,36 @@
+#include "runtime/host_memory.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <fstream>
+#include <optional>
+#include <string>
+
+namespace lazuli::runtime {
+namespace {
+
+// The number after the word `key` in a file, or its first word if there is no key.
+std::optional<int64_t> read_number(const char* path, std::string_view key = {}) {
+  std::ifstream file(path);
+  for (std::string word; word != key && file >> word;) continue;
+  int64_t number = 0;
+  return file >> number ? std::optional(number) : std::nullopt;
+}
+
+}  // namespace
+
+HostMemory host_memory() {
+  int64_t total = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  int64_t available = total;
+  if (auto kilobytes = read_number("/proc/meminfo", "MemAvailable:")) {
+    available = 1024 * (*kilobytes + read_number("/proc/meminfo", "SwapFree:").value_or(0));
+  }
+  if (auto limit = read_number("/sys/fs/cgroup/memory.max")) {
+    total = std::min(total, *limit);
+    available = std::min(available, *limit - read_number("/sys/fs/cgroup/memory.stat", "anon").value_or(0));
+  }
+  return {total, available};
+}
+
+}  // namespace lazuli::runtime

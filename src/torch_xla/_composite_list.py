@@ -1,0 +1,61 @@
+"""Which of PyTorch's ops are emitted as `stablehlo.composite`."""
+
+import difflib
+from collections.abc import Iterable
+
+from torch_xla import _XLAC
+from torch_xla._undo import Undo
+
+PREFIX = "composite."
+DEFAULT = frozenset(
+    {
+        "batch_norm",
+        "cross_entropy_loss",
+        "gelu",
+        "group_norm",
+        "layer_norm",
+        "log_softmax",
+        "rms_norm",
+        "scaled_dot_product_attention",
+        "silu",
+        "softmax",
+    }
+)
+
+
+def check_op_name(name: str, origin: str) -> None:
+    """Raise ValueError, with the nearest name, unless `composite.<name>` is an op or a family of ops."""
+    known = {full.removeprefix(PREFIX) for full in _XLAC.composite_names() if full.startswith(PREFIX)}
+    known |= {other.removesuffix("_forward") for other in known}
+    if name not in known:
+        nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
+        raise ValueError(f"{origin} names the op {name!r}, which cannot be a composite. Did you mean {nearest!r}?")
+
+
+def apply(selection: str | Iterable[str], origin: str) -> None:
+    """Set the list. `origin` names the selection in errors."""
+    items = selection.split(",") if isinstance(selection, str) else selection
+    names = {"".join(item.split()).lower().removeprefix(PREFIX) for item in items} - {""}
+    if names == {"0"}:
+        names = set()
+    ops = names - {"all", "default"}
+    for name in sorted(ops - DEFAULT):
+        check_op_name(name, origin)
+    _XLAC.set_composite_list("all" in names, ops | (DEFAULT if names & {"all", "default"} else set()))
+
+
+def set_composites(selection: str | Iterable[str]) -> Undo:
+    """Choose the ops that become composites in later graphs, as `XLA_COMPOSITE_OP` does. Also a context manager.
+
+    `selection` is "0" for none, "all", "default", or op names such as "gelu, softmax", in a string or a list. A name
+    covers its backward op too.
+    """
+    previous = _XLAC.composite_list()
+    apply(selection, "set_composites")
+    return Undo(lambda: _XLAC.set_composite_list(*previous))
+
+
+def get_composites() -> list[str]:
+    """Return the selection in force, in a form that `set_composites` takes."""
+    everything, names = _XLAC.composite_list()
+    return ["all"] if everything else sorted(names)

@@ -1,0 +1,53 @@
+"""The end of a step: an explicit `sync`, or an optimizer's step in a program that never syncs."""
+
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+
+import torch
+
+from torch_xla import _XLAC
+
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.closures: list[tuple[Callable[..., object], Sequence[object]]] = []
+
+
+_thread = _ThreadState()
+_explicit_syncs = 0
+_syncs_at_last_step: weakref.WeakKeyDictionary[torch.optim.Optimizer, int] = weakref.WeakKeyDictionary()
+
+
+def sync(wait: bool = False, reset_scope: bool = True) -> None:
+    """End the step: launch all pending work as one graph, then run the step closures.
+
+    It returns while the graph runs, unless `wait` is true. `reset_scope` is accepted, and has no effect.
+    """
+    global _explicit_syncs
+    _explicit_syncs += 1
+    _end_step(wait)
+
+
+def _end_step(wait: bool) -> None:
+    _XLAC.sync(bool(wait))
+    closures, _thread.closures = _thread.closures, []
+    for closure, args in closures:
+        closure(*args)
+
+
+def add_step_closure(closure: Callable[..., object], args: Sequence[object] = (), run_async: bool = False) -> None:
+    """Call `closure(*args)` when this step ends, so that it can read tensors without cutting the graph.
+
+    Closures always run on the thread that ends the step, in order, whatever `run_async` says.
+    """
+    _thread.closures.append((closure, args))
+
+
+def after_optimizer_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    """End the step if no `sync` has come since this optimizer's previous one."""
+    if _XLAC.in_bad_fork() or not _XLAC.anything_pending():
+        return
+    if _syncs_at_last_step.get(optimizer) == _explicit_syncs:
+        _end_step(wait=False)
+    _syncs_at_last_step[optimizer] = _explicit_syncs

@@ -1,0 +1,52 @@
+"""Tells PyTorch's Python layer about the device. Where PyTorch has no registry for that, a function is wrapped."""
+
+import sys
+from collections.abc import Callable
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils import _foreach_utils
+
+from torch_xla import _device_module, _devices, _step
+
+
+def _add_to_device_list(name: str) -> None:
+    original: Callable[[], list[str]] = getattr(_foreach_utils, name)
+
+    def with_xla() -> list[str]:
+        return [*original(), "xla"]
+
+    for module in (_foreach_utils, sys.modules["torch.optim.optimizer"]):  # The second imports it by name.
+        setattr(module, name, with_xla)
+
+
+def _seed_with_torch() -> None:
+    original = torch.random._seed_custom_device
+
+    def seed_custom_device(seed: int) -> None:
+        _devices.manual_seed(seed)
+        original(seed)
+
+    torch.random._seed_custom_device = seed_custom_device
+
+
+def _tag_storage(storage: torch.types.Storage) -> str | None:
+    return str(storage.device) if storage.device.type == "xla" else None
+
+
+def _restore_storage(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage | None:
+    if location.partition(":")[0] != "xla":
+        return None
+    as_bytes = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+    return as_bytes.to(location).untyped_storage()
+
+
+def install() -> None:
+    """Install all hooks."""
+    if not hasattr(torch, "xla"):
+        torch._register_device_module("xla", _device_module)
+    _add_to_device_list("_get_foreach_kernels_supported_devices")
+    _add_to_device_list("_get_fused_kernels_supported_devices")
+    _seed_with_torch()
+    torch.serialization.register_package(137, _tag_storage, _restore_storage)  # type: ignore[arg-type]
+    register_optimizer_step_post_hook(_step.after_optimizer_step)
