@@ -1,0 +1,33 @@
+// Normalization of each row (layer and RMS norm) or each column (batch norm) of a matrix.
+// Weights, biases and statistics are single rows, and any that is optional may be absent.
+#pragma once
+
+#include "kernels/math/work.h"
+
+namespace lazuli::kernels {
+
+struct Statistics {
+  Matrix mean;
+  Matrix inverse_deviation;
+};
+
+struct Normalization {
+  Matrix x, weight, bias;
+  float eps = 0;
+};
+
+struct NormalizationGradients {
+  Matrix output;           ///< Given.
+  Matrix x, weight, bias;  ///< Written, if present.
+};
+
+/// Without `saved`, this is RMS norm: no mean is subtracted and no statistics are written.
+void normalize_rows(const Normalization& norm, const Matrix& out, const Statistics& saved);
+void normalize_rows_backward(const Normalization& norm, const Statistics& saved, const NormalizationGradients& grads);
+
+/// Normalizes by the statistics of the batch, and writes them and the biased variance.
+void normalize_columns(const Normalization& norm, const Matrix& out, const Statistics& saved, const Matrix& variance);
+void normalize_columns_backward(const Normalization& norm, const Statistics& saved,
+                                const NormalizationGradients& grads);
+
+}  // namespace lazuli::kernels

@@ -1,0 +1,224 @@
+// The kernels for convolution, batch norm and max pooling. All keep images channels-last, so that none is transposed
+// between them. What has no routine of ours runs as ATen's own, on a slice of the batch for each thread.
+#include <ATen/ops/convolution.h>
+#include <ATen/ops/convolution_backward.h>
+#include <ATen/ops/max_pool2d_with_indices.h>
+#include <ATen/ops/max_pool2d_with_indices_backward.h>
+
+#include "kernels/math/convolution.h"
+#include "kernels/math/normalization.h"
+#include "kernels/ops/tensors.h"
+#include "runtime/parallel.h"
+
+namespace lazuli::kernels {
+namespace {
+
+Dims pixel_dims(int64_t rank) { return joined({0}, dim_range(2, rank)); }
+Dims channels_last(int64_t rank) { return joined(pixel_dims(rank), {1}); }
+
+Matrix as_image(const at::Tensor& tensor) {
+  return tensor.defined() ? as_matrix(tensor, pixel_dims(tensor.dim()), {1}) : Matrix{};
+}
+
+Matrix as_weight(const at::Tensor& tensor) { return as_rows(tensor, tensor.dim() - 1); }
+
+/// A division of a batch among the threads.
+class Slices {
+ public:
+  explicit Slices(const at::Tensor& batch)
+      : size_(batch.size(0)), count_(std::min<int64_t>(size_, runtime::parallelism())) {}
+
+  int64_t count() const { return count_; }
+  at::Tensor of(const at::Tensor& tensor, int64_t i) const {
+    return tensor.slice(0, size_ * i / count_, size_ * (i + 1) / count_);
+  }
+
+ private:
+  int64_t size_, count_;
+};
+
+struct ConvolutionArguments {
+  explicit ConvolutionArguments(const KernelCall& call)
+      : input(call.tensor("input")),
+        weight(call.tensor("weight")),
+        stride(call["stride"].toDimVector()),
+        padding(call["padding"].toDimVector()),
+        dilation(call["dilation"].toDimVector()),
+        output_padding(call["output_padding"].toDimVector()),
+        transposed(call["transposed"].toBool()),
+        groups(call["groups"].toInt()) {}
+
+  /// oneDNN wins on groups, and where the CPU multiplies bfloat16.
+  bool is_ours() const {
+    return groups == 1 && are_matrix_types({input}) && (input.scalar_type() == at::kFloat || !has_bfloat16_products());
+  }
+
+  /// For a transposed convolution, this is the convolution from its output to its input.
+  Convolution shape(const at::Tensor& output) const {
+    Convolution shape{input.size(0), {}};
+    const int64_t rank = input.dim() - 2;
+    for (int64_t d = 0; d < rank; ++d) {
+      const auto of = [d](const at::DimVector& list) { return list[list.size() == 1 ? 0 : d]; };
+      shape.dimensions.at(3 - rank + d) = {(transposed ? output : input).size(2 + d),
+                                           (transposed ? input : output).size(2 + d),
+                                           weight.size(2 + d),
+                                           of(stride),
+                                           of(padding),
+                                           of(dilation)};
+    }
+    return shape;
+  }
+
+  at::Tensor input, weight;
+  at::DimVector stride, padding, dilation, output_padding;
+  bool transposed;
+  int64_t groups;
+};
+
+bool is_convolvable(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& output) {
+  return input.is_floating_point() && input.dim() >= 3 && input.dim() <= 5 && input.numel() > 0 && weight.numel() > 0 &&
+         output.numel() > 0;
+}
+
+bool accepts_convolution(KernelCall& call) {
+  if (!is_convolvable(call.tensor("input"), call.tensor("weight"), call.result())) return false;
+  arrange(call, channels_last, {"input"}, {0});
+  arrange(call, row_major, {"weight"}, {});
+  return true;
+}
+
+void run_convolution(const KernelCall& call) {
+  const ConvolutionArguments conv(call);
+  const at::Tensor bias = call.tensor("bias");
+  if (conv.is_ours()) {
+    (conv.transposed ? convolve_transposed : convolve)(conv.shape(call.result()), as_image(conv.input),
+                                                       as_weight(conv.weight), as_row(bias), as_image(call.result()));
+    return;
+  }
+  const Slices slices(conv.input);
+  runtime::parallel_for(slices.count(), [&](int64_t i) {
+    slices.of(call.result(), i)
+        .copy_(at::convolution(slices.of(conv.input, i), conv.weight, bias, conv.stride, conv.padding, conv.dilation,
+                               conv.transposed, conv.output_padding, conv.groups));
+  });
+}
+KERNEL("composite.convolution", accepts_convolution, run_convolution);
+
+bool accepts_convolution_backward(KernelCall& call) {
+  if (!is_convolvable(call.tensor("input"), call.tensor("weight"), call.tensor("grad_output"))) return false;
+  arrange(call, channels_last, {"grad_output", "input"}, {0});
+  arrange(call, row_major, {"weight"}, {1});
+  return true;
+}
+
+void convolution_backward_by_aten(const KernelCall& call, const ConvolutionArguments& conv) {
+  const Slices slices(conv.input);
+  const at::Tensor grad = call.tensor("grad_output");
+  const std::array wanted = {call.result(0).defined(), call.result(1).defined(), call.result(2).defined()};
+  std::vector<std::array<at::Tensor, 3>> shares(slices.count());
+  runtime::parallel_for(slices.count(), [&](int64_t i) {
+    auto& [grad_input, grad_weight, grad_bias] = shares[i];
+    std::tie(grad_input, grad_weight, grad_bias) = at::convolution_backward(
+        slices.of(grad, i), slices.of(conv.input, i), conv.weight, grad.sizes().slice(1, 1), conv.stride, conv.padding,
+        conv.dilation, conv.transposed, conv.output_padding, conv.groups, wanted);
+    if (wanted[0]) slices.of(call.result(0), i).copy_(grad_input);
+  });
+  runtime::parallel_for(2, [&](int64_t task) {
+    const size_t result = 1 + task;
+    if (!wanted.at(result)) return;
+    const at::Tensor sum = shares[0].at(result).to(c10::promoteTypes(grad.scalar_type(), at::kFloat));
+    for (int64_t i = 1; i < slices.count(); ++i) sum.add_(shares[i].at(result));
+    call.result(result).copy_(sum);
+  });
+}
+
+void run_convolution_backward(const KernelCall& call) {
+  const ConvolutionArguments conv(call);
+  if (!conv.is_ours()) return convolution_backward_by_aten(call, conv);
+  const Convolution shape = conv.shape(call.tensor("grad_output"));
+  const Matrix grad = as_image(call.tensor("grad_output"));
+  const Matrix input = as_image(conv.input);
+  if (const Matrix out = as_image(call.result(0))) {
+    (conv.transposed ? convolve : convolve_transposed)(shape, grad, as_weight(conv.weight), {}, out);
+  }
+  if (const Matrix out = as_weight(call.result(1))) {
+    convolve_weight_gradient(shape, conv.transposed ? grad : input, conv.transposed ? input : grad, out);
+  }
+  if (const Matrix out = as_row(call.result(2))) sum_columns(grad, out);
+}
+KERNEL("composite.convolution_backward", accepts_convolution_backward, run_convolution_backward);
+
+/// With running statistics, batch norm is pointwise, and XLA fuses it.
+bool normalizes_batch(const at::Tensor& input, bool training) {
+  return training && are_matrix_types({input}) && input.size(1) >= 8 && input.numel() >= 4096;
+}
+
+bool accepts_batch_norm(KernelCall& call) {
+  if (!normalizes_batch(call.tensor("input"), call["training"].toBool())) return false;
+  if (!are_matrix_types({call.tensor("weight"), call.tensor("bias")})) return false;
+  arrange(call, channels_last, {"input"}, {0});
+  return true;
+}
+void run_batch_norm(const KernelCall& call) {
+  normalize_columns(
+      {as_image(call.tensor("input")), as_row(call.tensor("weight")), as_row(call.tensor("bias")), number(call, "eps")},
+      as_image(call.result(0)), {as_row(call.result(1)), as_row(call.result(2))}, as_row(call.result(3)));
+}
+KERNEL("composite.batch_norm", accepts_batch_norm, run_batch_norm);
+
+bool accepts_batch_norm_backward(KernelCall& call) {
+  if (!normalizes_batch(call.tensor("input"), call["train"].toBool())) return false;
+  if (!call.tensor("save_mean").defined() || !call.tensor("save_invstd").defined()) return false;
+  if (!are_matrix_types(
+          {call.tensor("grad_out"), call.tensor("weight"), call.tensor("save_mean"), call.tensor("save_invstd")}))
+    return false;
+  arrange(call, channels_last, {"grad_out", "input"}, {0});
+  return true;
+}
+void run_batch_norm_backward(const KernelCall& call) {
+  normalize_columns_backward(
+      {as_image(call.tensor("input")), as_row(call.tensor("weight")), {}},
+      {as_row(call.tensor("save_mean")), as_row(call.tensor("save_invstd"))},
+      {as_image(call.tensor("grad_out")), as_image(call.result(0)), as_row(call.result(1)), as_row(call.result(2))});
+}
+KERNEL("composite.batch_norm_backward", accepts_batch_norm_backward, run_batch_norm_backward);
+
+bool is_poolable(const at::Tensor& input) { return input.dim() == 4 && are_matrix_types({input}); }
+
+bool accepts_max_pool(KernelCall& call) {
+  if (!is_poolable(call.tensor("self"))) return false;
+  arrange(call, channels_last, {"self"}, {0, 1});
+  return true;
+}
+void run_max_pool(const KernelCall& call) {
+  const Slices slices(call.result());
+  runtime::parallel_for(slices.count(), [&](int64_t i) {
+    at::Tensor values = slices.of(call.result(0), i);
+    at::Tensor indices = slices.of(call.result(1), i);
+    at::max_pool2d_with_indices_out(values, indices, slices.of(call.tensor("self"), i),
+                                    call["kernel_size"].toDimVector(), call["stride"].toDimVector(),
+                                    call["padding"].toDimVector(), call["dilation"].toDimVector(),
+                                    call["ceil_mode"].toBool());
+  });
+}
+KERNEL("composite.max_pool2d_with_indices", accepts_max_pool, run_max_pool);
+
+bool accepts_max_pool_backward(KernelCall& call) {
+  if (!is_poolable(call.tensor("self"))) return false;
+  arrange(call, channels_last, {"grad_output", "self", "indices"}, {0});
+  return true;
+}
+void run_max_pool_backward(const KernelCall& call) {
+  const Slices slices(call.result());
+  runtime::parallel_for(slices.count(), [&](int64_t i) {
+    at::Tensor grad_input = slices.of(call.result(), i);
+    at::max_pool2d_with_indices_backward_out(
+        grad_input, slices.of(call.tensor("grad_output"), i), slices.of(call.tensor("self"), i),
+        call["kernel_size"].toDimVector(), call["stride"].toDimVector(), call["padding"].toDimVector(),
+        call["dilation"].toDimVector(), call["ceil_mode"].toBool(), slices.of(call.tensor("indices"), i));
+  });
+}
+KERNEL("composite.max_pool2d_with_indices_backward", accepts_max_pool_backward, run_max_pool_backward);
+
+}  // namespace
+}  // namespace lazuli::kernels

@@ -1,0 +1,228 @@
+// The kernels for matrix products and attention.
+#include <string>
+
+#include "kernels/math/attention.h"
+#include "kernels/math/gemm.h"
+#include "kernels/ops/tensors.h"
+
+namespace lazuli::kernels {
+namespace {
+
+/// XLA does as well on tiny products, and on float32 matrices times vectors, where it can also fuse.
+bool worth_a_kernel(const at::Tensor& operand, int64_t batch, int64_t rows, int64_t cols, int64_t depth) {
+  if (operand.scalar_type() == at::kFloat && std::min({rows, cols, depth}) == 1) return false;
+  return rows * cols * depth >= 512 && batch * rows * cols * depth >= 16384;
+}
+
+/// A product described as einsum does. Each label belongs to the batch, the rows, the columns or the depth.
+class Contraction {
+ public:
+  explicit Contraction(std::string_view equation) {
+    const size_t comma = equation.find(',');
+    const size_t arrow = equation.find("->");
+    left_ = equation.substr(0, comma);
+    right_ = equation.substr(comma + 1, arrow - comma - 1);
+    out_ = equation.substr(arrow + 2);
+    const auto in = [](std::string_view term, char label) { return term.find(label) != std::string_view::npos; };
+    for (const char label : out_) (!in(right_, label) ? rows_ : in(left_, label) ? batch_ : cols_) += label;
+    for (const char label : left_) {
+      if (!in(out_, label)) depth_ += label;
+    }
+  }
+
+  bool accepts(KernelCall& call, std::string_view left, std::string_view right) const {
+    const at::Tensor a = call.tensor(left);
+    const at::Tensor b = call.tensor(right);
+    const at::Tensor& out = call.result();
+    if (!are_matrix_types({a, b, out})) return false;
+    if (!worth_a_kernel(a, size(a, left_, batch_), size(a, left_, rows_), size(b, right_, cols_),
+                        size(a, left_, depth_))) {
+      return false;
+    }
+    if (!is_matrix(a, left_, rows_, depth_)) call.order_operand(left, dims(left_, batch_ + rows_ + depth_));
+    if (!is_matrix(b, right_, depth_, cols_)) call.order_operand(right, dims(right_, batch_ + depth_ + cols_));
+    if (!is_matrix(out, out_, rows_, cols_)) call.order_result(0, dims(out_, batch_ + rows_ + cols_));
+    return true;
+  }
+
+  void run(const at::Tensor& a, const at::Tensor& b, const at::Tensor& out) const {
+    const Matrix left = as_matrix(a, dims(left_, rows_), dims(left_, depth_));
+    const Matrix right = as_matrix(b, dims(right_, depth_), dims(right_, cols_));
+    const Matrix result = as_matrix(out, dims(out_, rows_), dims(out_, cols_));
+    const std::vector<int64_t> lefts = batch_offsets(a, left_);
+    const std::vector<int64_t> rights = batch_offsets(b, right_);
+    const std::vector<int64_t> results = batch_offsets(out, out_);
+    parallel_gemm(std::ssize(results), [&](int64_t i) {
+      return Gemm{left.shifted(lefts[i]), right.shifted(rights[i]), {result.shifted(results[i])}};
+    });
+  }
+
+ private:
+  static Dims dims(std::string_view term, std::string_view labels) {
+    Dims found;
+    for (const char label : labels) found.push_back(static_cast<int64_t>(term.find(label)));
+    return found;
+  }
+
+  static int64_t size(const at::Tensor& tensor, std::string_view term, std::string_view labels) {
+    int64_t product = 1;
+    for (const int64_t dim : dims(term, labels)) product *= tensor.size(dim);
+    return product;
+  }
+
+  /// Whether each batch is a matrix that can be read or written a vector at a time.
+  static bool is_matrix(const at::Tensor& tensor, std::string_view term, std::string_view rows, std::string_view cols) {
+    const auto down = collapse(tensor, dims(term, rows));
+    const auto across = collapse(tensor, dims(term, cols));
+    return down && across && (down->dense() || across->dense());
+  }
+
+  std::vector<int64_t> batch_offsets(const at::Tensor& tensor, std::string_view term) const {
+    std::vector<Axis> axes;
+    for (const int64_t dim : dims(term, batch_)) axes.push_back({tensor.size(dim), tensor.stride(dim)});
+    return offsets(axes);
+  }
+
+  std::string_view left_, right_, out_;
+  std::string batch_, rows_, cols_, depth_;
+};
+
+bool accepts_einsum(KernelCall& call) { return Contraction(call["equation"].toStringView()).accepts(call, "a", "b"); }
+void run_einsum(const KernelCall& call) {
+  Contraction(call["equation"].toStringView()).run(call.tensor("a"), call.tensor("b"), call.result());
+}
+KERNEL("composite.einsum", accepts_einsum, run_einsum);
+
+bool accepts_bmm(KernelCall& call) { return Contraction("bik,bkj->bij").accepts(call, "self", "mat2"); }
+void run_bmm(const KernelCall& call) {
+  Contraction("bik,bkj->bij").run(call.tensor("self"), call.tensor("mat2"), call.result());
+}
+KERNEL("composite.bmm", accepts_bmm, run_bmm);
+
+bool accepts_mm(KernelCall& call) { return Contraction("ik,kj->ij").accepts(call, "self", "mat2"); }
+void run_mm(const KernelCall& call) {
+  parallel_gemm({as_rows(call.tensor("self")), as_rows(call.tensor("mat2")), {as_rows(call.result())}});
+}
+KERNEL("composite.mm", accepts_mm, run_mm);
+
+/// `addend` broadcast to the shape of `out`.
+Matrix broadcast(const at::Tensor& addend, const Matrix& out) {
+  Matrix matrix = as_rows(addend, std::min<int64_t>(addend.dim(), 1));
+  if (matrix.rows.size == 1) matrix.rows = {out.rows.size, 0};
+  if (matrix.cols.size == 1) matrix.cols = {out.cols.size, 0};
+  return matrix;
+}
+
+bool accepts_addmm(KernelCall& call) {
+  return are_matrix_types({call.tensor("self")}) && Contraction("ik,kj->ij").accepts(call, "mat1", "mat2");
+}
+void run_addmm(const KernelCall& call) {
+  const Matrix out = as_rows(call.result());
+  parallel_gemm({as_rows(call.tensor("mat1")),
+                 as_rows(call.tensor("mat2")),
+                 {out, broadcast(call.tensor("self"), out), number(call, "alpha"), number(call, "beta")}});
+}
+KERNEL("composite.addmm", accepts_addmm, run_addmm);
+
+/// Also arranges the input, which the forward and backward ops share.
+bool accepts_input_and_weight(KernelCall& call) {
+  const at::Tensor input = call.tensor("input");
+  const at::Tensor weight = call.tensor("weight");
+  if (!are_matrix_types({input, weight}) || weight.dim() != 2) return false;
+  if (!worth_a_kernel(input, 1, input.numel() / weight.size(1), weight.size(0), weight.size(1))) return false;
+  arrange_rows(call, {"input"});
+  arrange(call, row_major, {}, {0});
+  return true;
+}
+
+bool accepts_linear(KernelCall& call) {
+  const at::Tensor bias = call.tensor("bias");
+  return are_matrix_types({bias}) && bias.dim() <= 1 && accepts_input_and_weight(call);
+}
+void run_linear(const KernelCall& call) {
+  const Matrix out = as_rows(call.result());
+  parallel_gemm({as_rows(call.tensor("input")),
+                 as_rows(call.tensor("weight")).transposed(),
+                 {out, broadcast(call.tensor("bias"), out)}});
+}
+KERNEL("composite.linear", accepts_linear, run_linear);
+
+bool accepts_linear_backward(KernelCall& call) {
+  if (!are_matrix_types({call.tensor("grad_output")}) || !accepts_input_and_weight(call)) return false;
+  arrange_rows(call, {"grad_output"});
+  return true;
+}
+void run_linear_backward(const KernelCall& call) {
+  const Matrix grad = as_rows(call.tensor("grad_output"));
+  if (const Matrix out = as_rows(call.result(0))) parallel_gemm({grad, as_rows(call.tensor("weight")), {out}});
+  if (const Matrix out = as_rows(call.result(1)))
+    parallel_gemm({grad.transposed(), as_rows(call.tensor("input")), {out}});
+  if (const Matrix out = as_row(call.result(2))) sum_columns(grad, out);
+}
+KERNEL("composite.linear_backward", accepts_linear_backward, run_linear_backward);
+
+Heads as_heads(const at::Tensor& tensor) {
+  return {as_matrix(tensor, {2}, dim_range(3, tensor.dim())), tensor.stride(0), tensor.stride(1)};
+}
+
+Dims score_sizes(const KernelCall& call) {
+  const at::Tensor query = call.tensor("query");
+  return {query.size(0), query.size(1), query.size(2), call.tensor("key").size(2)};
+}
+
+Attention attention_of(const KernelCall& call, const at::Tensor& logsumexp) {
+  const at::Tensor query = call.tensor("query");
+  const at::Tensor key = call.tensor("key");
+  const at::Tensor mask = call.tensor("attn_mask");
+  return {
+      .batches = query.size(0),
+      .heads = query.size(1),
+      .key_heads = key.size(1),
+      .query = as_heads(query),
+      .key = as_heads(key),
+      .value = as_heads(call.tensor("value")),
+      .logsumexp = as_heads(logsumexp),
+      .mask = mask.defined() ? as_heads(mask.expand(score_sizes(call))) : Heads{},
+      .boolean_mask = mask.defined() && mask.scalar_type() == at::kBool,
+      .causal = call["is_causal"].toBool(),
+      .scale = number(call, "scale"),
+      .dropout = number(call, "dropout_p"),
+      .seed = static_cast<uint64_t>(call["seed"].toInt()),
+  };
+}
+
+bool accepts_attention(KernelCall& call) {
+  const at::Tensor mask = call.tensor("attn_mask");
+  return are_matrix_types({call.tensor("query"), call.tensor("key"), call.tensor("value")}) &&
+         (are_matrix_types({mask}) || mask.scalar_type() == at::kBool);
+}
+void run_attention(const KernelCall& call) { attend(attention_of(call, call.result(1)), as_heads(call.result(0))); }
+KERNEL("composite.scaled_dot_product_attention", accepts_attention, run_attention);
+
+bool accepts_attention_backward(KernelCall& call) {
+  if (!accepts_attention(call)) return false;
+  if (!call.result(3).defined()) return true;
+  // A mask that needs its gradient may be broadcast along the batch, but no other dimension.
+  if (call.result(3).sizes().slice(1) != at::IntArrayRef(score_sizes(call)).slice(1)) return false;
+  arrange(call, row_major, {}, {3});
+  return true;
+}
+void run_attention_backward(const KernelCall& call) {
+  const Attention attention = attention_of(call, call.tensor("logsumexp"));
+  const at::Tensor& grad_mask = call.result(3);
+  const bool shared = grad_mask.defined() && grad_mask.size(0) < attention.batches;
+  const Scratch shares(shared ? attention.batches : 0, shared ? grad_mask.numel() : 0);
+  Heads grad_scores = grad_mask.defined() ? as_heads(grad_mask) : Heads{};
+  if (shared) {
+    const int64_t keys = grad_mask.size(3);
+    const int64_t queries = grad_mask.size(2);
+    grad_scores = {float_matrix(shares.data(), queries, keys, keys), shares.matrix().rows.stride, queries * keys};
+  }
+  attend_backward(attention, {as_heads(call.tensor("grad_output")), as_heads(call.result(0)), as_heads(call.result(1)),
+                              as_heads(call.result(2)), grad_scores});
+  if (shared) sum_columns(shares.matrix(), as_row(grad_mask));
+}
+KERNEL("composite.scaled_dot_product_attention_backward", accepts_attention_backward, run_attention_backward);
+
+}  // namespace
+}  // namespace lazuli::kernels

@@ -1,0 +1,165 @@
+// The kernels that work on each row of a tensor: softmax, cross entropy, GELU, layer and RMS norm, and the gradient
+// of an embedding.
+#include "kernels/math/rows.h"
+
+#include <ATen/core/Reduction.h>
+
+#include "kernels/math/normalization.h"
+#include "kernels/ops/tensors.h"
+
+namespace lazuli::kernels {
+namespace {
+
+// Below these, XLA's own code wins: it costs no call, and fuses with its neighbours.
+constexpr int64_t kLeastElements = 4096;
+constexpr int64_t kLeastColumns = 16;
+
+/// Accepts, and arranges, operands and a first result that all have one shape.
+bool accepts_rows(KernelCall& call, std::initializer_list<std::string_view> operands, int64_t inner = 1) {
+  const at::Tensor first = call.tensor(*operands.begin());
+  if (first.numel() < kLeastElements || !are_matrix_types({call.result()})) return false;
+  if (c10::multiply_integers(first.sizes().slice(first.dim() - inner)) < kLeastColumns) return false;
+  if (!std::ranges::all_of(operands, [&](auto name) { return are_matrix_types({call.tensor(name)}); })) return false;
+  arrange_rows(call, operands, inner);
+  arrange(call, row_major, {}, {0});
+  return true;
+}
+
+bool along_rows(const KernelCall& call) {
+  return call["dim"].toInt() == -1 || call["dim"].toInt() == call.result().dim() - 1;
+}
+
+bool accepts_softmax(KernelCall& call) { return along_rows(call) && accepts_rows(call, {"self"}); }
+template <bool kLogarithmic>
+void run_softmax(const KernelCall& call) {
+  softmax(as_rows(call.tensor("self")), kLogarithmic, as_rows(call.result()));
+}
+KERNEL("composite.softmax", accepts_softmax, run_softmax<false>);
+KERNEL("composite.log_softmax", accepts_softmax, run_softmax<true>);
+
+bool accepts_softmax_backward(KernelCall& call) {
+  return along_rows(call) && accepts_rows(call, {"grad_output", "output"});
+}
+template <bool kLogarithmic>
+void run_softmax_backward(const KernelCall& call) {
+  softmax_backward(as_rows(call.tensor("grad_output")), as_rows(call.tensor("output")), kLogarithmic,
+                   as_rows(call.result()));
+}
+KERNEL("composite.softmax_backward_data", accepts_softmax_backward, run_softmax_backward<false>);
+KERNEL("composite.log_softmax_backward_data", accepts_softmax_backward, run_softmax_backward<true>);
+
+bool uses_tanh(const KernelCall& call) { return call["approximate"].toStringView() == "tanh"; }
+
+bool accepts_gelu(KernelCall& call) { return call.tensor("self").is_contiguous() && accepts_rows(call, {"self"}); }
+void run_gelu(const KernelCall& call) { gelu(as_rows(call.tensor("self")), uses_tanh(call), as_rows(call.result())); }
+KERNEL("composite.gelu", accepts_gelu, run_gelu);
+
+bool accepts_gelu_backward(KernelCall& call) {
+  const at::Tensor self = call.tensor("self");
+  return self.is_contiguous() && self.sizes() == call.tensor("grad_output").sizes() &&
+         accepts_rows(call, {"self", "grad_output"});
+}
+void run_gelu_backward(const KernelCall& call) {
+  gelu_backward(as_rows(call.tensor("grad_output")), as_rows(call.tensor("self")), uses_tanh(call),
+                as_rows(call.result()));
+}
+KERNEL("composite.gelu_backward", accepts_gelu_backward, run_gelu_backward);
+
+bool accepts_cross_entropy(KernelCall& call) {
+  const at::Tensor logits = call.tensor("self");
+  if (logits.dim() != 2 || logits.size(1) < kLeastColumns || logits.numel() < kLeastElements) return false;
+  if (call.tensor("target").scalar_type() != at::kLong) return false;
+  if (!are_matrix_types({logits, call.tensor("weight"), call.result()})) return false;
+  arrange(call, row_major, {"target"}, {0});
+  return true;
+}
+
+CrossEntropy cross_entropy_of(const KernelCall& call) {
+  return {.logits = as_rows(call.tensor("self")),
+          .targets = call.tensor("target").const_data_ptr<int64_t>(),
+          .weight = as_row(call.tensor("weight")),
+          .mean = call["reduction"].toInt() == at::Reduction::Mean,
+          .ignore_index = call["ignore_index"].toInt(),
+          .smoothing = number(call, "label_smoothing")};
+}
+
+void run_cross_entropy(const KernelCall& call) { cross_entropy(cross_entropy_of(call), as_rows(call.result(), 0)); }
+KERNEL("composite.cross_entropy_loss", accepts_cross_entropy, run_cross_entropy);
+
+void run_cross_entropy_backward(const KernelCall& call) {
+  const at::Tensor grad = call.tensor("grad_output").expand({call.result().size(0)});
+  cross_entropy_backward(cross_entropy_of(call), as_rows(grad, 0), as_rows(call.result()));
+}
+KERNEL("composite.cross_entropy_loss_backward", accepts_cross_entropy, run_cross_entropy_backward);
+
+int64_t normalized_dims(const KernelCall& call) { return std::ssize(call["normalized_shape"].toListRef()); }
+
+bool accepts_layer_norm(KernelCall& call) {
+  if (!accepts_rows(call, {"input"}, normalized_dims(call))) return false;
+  arrange(call, row_major, {"weight", "bias"}, {1, 2});
+  return true;
+}
+void run_layer_norm(const KernelCall& call) {
+  const int64_t inner = normalized_dims(call);
+  normalize_rows({as_rows(call.tensor("input"), inner), as_row(call.tensor("weight")), as_row(call.tensor("bias")),
+                  number(call, "eps")},
+                 as_rows(call.result(0), inner), {as_row(call.result(1)), as_row(call.result(2))});
+}
+KERNEL("composite.layer_norm", accepts_layer_norm, run_layer_norm);
+
+bool accepts_layer_norm_backward(KernelCall& call) {
+  if (!accepts_rows(call, {"input", "grad_out"}, normalized_dims(call))) return false;
+  arrange(call, row_major, {"weight", "mean", "rstd"}, {1, 2});
+  return true;
+}
+void run_layer_norm_backward(const KernelCall& call) {
+  const int64_t inner = normalized_dims(call);
+  normalize_rows_backward({as_rows(call.tensor("input"), inner), as_row(call.tensor("weight")), {}},
+                          {as_row(call.tensor("mean")), as_row(call.tensor("rstd"))},
+                          {as_rows(call.tensor("grad_out"), inner), as_rows(call.result(0), inner),
+                           as_row(call.result(1)), as_row(call.result(2))});
+}
+KERNEL("composite.layer_norm_backward", accepts_layer_norm_backward, run_layer_norm_backward);
+
+Normalization rms_norm_of(const KernelCall& call) {
+  return {as_rows(call.tensor("input"), normalized_dims(call)), as_row(call.tensor("weight")), {}, number(call, "eps")};
+}
+
+bool accepts_rms_norm(KernelCall& call) {
+  if (!are_matrix_types({call.tensor("weight")}) || !accepts_rows(call, {"input"}, normalized_dims(call))) return false;
+  arrange(call, row_major, {"weight"}, {});
+  return true;
+}
+void run_rms_norm(const KernelCall& call) {
+  normalize_rows(rms_norm_of(call), as_rows(call.result(), normalized_dims(call)), {});
+}
+KERNEL("composite.rms_norm", accepts_rms_norm, run_rms_norm);
+
+bool accepts_rms_norm_backward(KernelCall& call) {
+  if (!are_matrix_types({call.tensor("weight")})) return false;
+  if (!accepts_rows(call, {"input", "grad_output"}, normalized_dims(call))) return false;
+  arrange(call, row_major, {"weight"}, {1});
+  return true;
+}
+void run_rms_norm_backward(const KernelCall& call) {
+  const int64_t inner = normalized_dims(call);
+  normalize_rows_backward(
+      rms_norm_of(call), {},
+      {as_rows(call.tensor("grad_output"), inner), as_rows(call.result(0), inner), as_row(call.result(1)), {}});
+}
+KERNEL("composite.rms_norm_backward", accepts_rms_norm_backward, run_rms_norm_backward);
+
+bool accepts_embedding_backward(KernelCall& call) {
+  if (call["scale_grad_by_freq"].toBool() || call.tensor("indices").scalar_type() != at::kLong) return false;
+  if (!accepts_rows(call, {"grad_output"})) return false;
+  arrange(call, row_major, {"indices"}, {});
+  return true;
+}
+void run_embedding_backward(const KernelCall& call) {
+  sum_rows_by_index(as_rows(call.tensor("grad_output")), call.tensor("indices").const_data_ptr<int64_t>(),
+                    call["padding_idx"].toInt(), as_rows(call.result()));
+}
+KERNEL("composite.embedding_dense_backward", accepts_embedding_backward, run_embedding_backward);
+
+}  // namespace
+}  // namespace lazuli::kernels

@@ -1,0 +1,85 @@
+// The inner loops. They are written once and compiled for each instruction set, and they use one thread.
+// Unless a Matrix says otherwise, they work on dense rows of n floats, and `out` may be one of the inputs.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/simd/matrix.h"
+
+namespace lazuli::kernels {
+
+constexpr int64_t kMaxDepth = 256;
+
+/// The right operand of a product, cut into panels of `Primitives::panel_width` columns, each dense and row-major.
+struct Panels {
+  float* data = nullptr;
+  int64_t depth = 0;  ///< The rows that each panel has room for.
+};
+
+/// What a product becomes: out = alpha * product + beta * addend. The addend may be absent, or `out` itself.
+struct Output {
+  Matrix out;
+  Matrix addend = {};
+  float alpha = 1;
+  float beta = 1;
+};
+
+struct Primitives {
+  int64_t panel_width;
+
+  /// Converts, transposes and gathers as the two views require.
+  void (*copy)(const Matrix& from, const Matrix& to);
+  void (*pack)(const Matrix& from, Panels to);
+  /// `a` holds floats and has at most kMaxDepth columns; the output's matrices have float rows.
+  void (*multiply)(const Matrix& a, Panels b, const Output& output);
+  /// Interleaves two rows as bfloat16, which they must hold exactly.
+  void (*pair)(const float* even, const float* odd, void* out, int64_t n);
+
+  /// NaN if any element is.
+  float (*max)(const float* x, int64_t n);
+  float (*sum)(const float* x, int64_t n);
+  float (*dot)(const float* x, const float* y, int64_t n);
+  /// out = exp(x - shift), if `out` is not null. Returns the sum.
+  float (*exp)(const float* x, float shift, float* out, int64_t n);
+  /// out = (x - shift) * scale
+  void (*rescale)(const float* x, float shift, float scale, float* out, int64_t n);
+  /// out = (x - shift) * y
+  void (*product)(const float* x, float shift, const float* y, float* out, int64_t n);
+  /// out = x + scale * y
+  void (*add)(const float* x, float scale, const float* y, float* out, int64_t n);
+  /// out = 1 / (1 - p) where dropout keeps the element numbered `first + i`, else 0.
+  void (*dropout)(uint64_t seed, int64_t first, float p, float* out, int64_t n);
+  /// out = 0 where `allowed[i * stride]`, else minus infinity.
+  void (*forbid)(const uint8_t* allowed, int64_t stride, float* out, int64_t n);
+  void (*gelu)(const float* x, bool use_tanh, float* out, int64_t n);
+  void (*gelu_backward)(const float* grad, const float* x, bool use_tanh, float* out, int64_t n);
+
+  /// The sum of (x - mean)^2.
+  float (*squares)(const float* x, float mean, int64_t n);
+  /// out = (x - mean) * scale * weight + bias
+  void (*normalize)(const float* x, float mean, float scale, const float* weight, const float* bias, float* out,
+                    int64_t n);
+  /// Writes the gradient of x, and adds to those of the weight and the bias. `centered`: the mean came from x.
+  void (*normalize_backward)(const float* grad, const float* x, float mean, float scale, bool centered,
+                             const float* weight, float* out, float* grad_weight, float* grad_bias, int64_t n);
+
+  // These take matrices with float rows, and one coefficient for each column.
+  void (*column_sums)(const Matrix& x, float* out);
+  /// out = the sums of (x - x_mean) * (y - y_mean)
+  void (*column_dots)(const Matrix& x, const float* x_mean, const Matrix& y, const float* y_mean, float* out);
+  /// out = (x - mean) * x_scale + y * y_scale + bias, where y may be absent.
+  void (*column_affine)(const Matrix& x, const float* mean, const float* x_scale, const Matrix& y, const float* y_scale,
+                        const float* bias, const Matrix& out);
+};
+
+namespace portable {
+extern const Primitives kPrimitives;
+}
+namespace avx2 {
+extern const Primitives kPrimitives;
+}
+namespace avx512 {
+extern const Primitives kPrimitives;
+}
+
+}  // namespace lazuli::kernels
