@@ -45,8 +45,7 @@ Value uniform(const Value& low, const Value& high) {
   });
 }
 
-LOWER("rand rand.generator rand_like rand_like.generator",
-      [] { return uniform(constant(draw_type().dtype, 0), constant(draw_type().dtype, 1)); });
+LOWER("rand rand.generator", [] { return uniform(constant(draw_type().dtype, 0), constant(draw_type().dtype, 1)); });
 LOWER("uniform", [](const Value&, Value low, Value high) {
   low = parameter(low);
   high = parameter(high);
@@ -64,7 +63,7 @@ Value normal(const Value& mean, const Value& deviation) {
   return convert(mean, z.dtype()) + convert(deviation, z.dtype()) * z;
 }
 
-LOWER("randn randn.generator randn_like randn_like.generator", unit_normal);
+LOWER("randn randn.generator", unit_normal);
 LOWER("normal.Tensor_float normal.float_Tensor normal.Tensor_Tensor normal.float_float", normal);
 LOWER("normal_functional", [](const Value&, const Value& mean, const Value& deviation) {
   return normal(each_part([&] { return parameter(mean); }), deviation);
@@ -124,12 +123,10 @@ Value integers_below(const Value& high) { return integers_between(constant(DType
 
 LOWER("randint randint.generator", integers_below);
 LOWER("randint.low randint.low_generator", integers_between);
-LOWER("random.to randint_like randint_like.generator randint_like.Tensor randint_like.Tensor_generator",
-      [](const Value&, const Value& high) { return integers_below(high); });
-LOWER("random.from randint_like.low_dtype randint_like.low_generator_dtype",
-      [](const Value&, const Value& low, const OptionalValue& high) {
-        return high ? integers_between(low, *high) : integers(low, greatest_integer() - low + 1);
-      });
+LOWER("random.to", [](const Value&, const Value& high) { return integers_below(high); });
+LOWER("random.from", [](const Value&, const Value& low, const OptionalValue& high) {
+  return high ? integers_between(low, *high) : integers(low, greatest_integer() - low + 1);
+});
 LOWER("random", [] { return integers(constant(DType::I64, 0), greatest_integer() + 1); });
 LOWER("randperm randperm.generator", [] { return sorted_order(random_bits(random_key(), result_type().shape)); });
 

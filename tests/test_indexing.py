@@ -1,0 +1,137 @@
+"""Indexing, sorting and scanning give eager's results in XLA, and a bad index raises."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import torch_xla
+from tests.parity import assert_matches_eager
+
+NAN, INF = float("nan"), float("inf")
+
+
+def rows(x, i):
+    return x[:1].expand(len(i), -1) * 2
+
+
+def spread(i):
+    return i[:, None].expand(-1, 4)
+
+
+# Each takes a 5 x 4 matrix and a vector of indices below 5.
+OPS = {
+    "index": lambda x, i: x[i],
+    "index_put": lambda x, i: x.index_put((i,), x[0] * 2),
+    "index_put accumulating": lambda x, i: x.index_put((i,), rows(x, i), accumulate=True),
+    "index_select": lambda x, i: x.index_select(0, i),
+    "index_add": lambda x, i: x.index_add(0, i, rows(x, i), alpha=3),
+    "index_copy": lambda x, i: x.index_copy(0, i, rows(x, i)),
+    "index_fill": lambda x, i: x.index_fill(0, i, 7),
+    "index_reduce": lambda x, i: x.index_reduce(0, i, rows(x, i), "mean", include_self=False),
+    "gather": lambda x, i: x.gather(0, spread(i)),
+    "scatter": lambda x, i: x.scatter(0, spread(i), 7),
+    "scatter_add": lambda x, i: x.scatter_add(0, spread(i), rows(x, i)),
+    "scatter_reduce": lambda x, i: x.scatter_reduce(0, spread(i), rows(x, i), "amax"),
+    "take": lambda x, i: x[:, 0].take(i),
+    "put": lambda x, i: x[:, 0].put(i, rows(x, i)[:, 0], accumulate=True),
+    "embedding": lambda x, i: F.embedding(i, x, padding_idx=1, scale_grad_by_freq=True),
+    "embedding_bag": lambda x, i: F.embedding_bag(i, x, i.new_zeros(2)),
+}
+WRAPPING = ["index", "index_put", "index_put accumulating", "index_fill", "take", "put"]
+
+pytestmark = pytest.mark.filterwarnings("ignore:index_reduce")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_duplicate_negative_and_empty_indices(name):
+    def program(x, *indices):
+        return [OPS[name](x, i) for i in indices]
+
+    indices = [[4, 0, 4, 1, 4], []] + [[-1, -5, 2]] * (name in WRAPPING)
+    assert_matches_eager(program, torch.randn(5, 4), *(torch.tensor(i, dtype=torch.int64) for i in indices))
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_index_out_of_range_raises(name):
+    x = torch.randn(5, 4).to("xla")
+
+    def run(bad):
+        y = OPS[name](x, torch.tensor([0, bad, 2]).to("xla"))
+        torch_xla.sync()
+        return y.cpu()
+
+    for bad in (5, 2**32, -6 if name in WRAPPING else -1):
+        with pytest.raises(IndexError, match=rf"{name.split()[0]}.*{bad} is out of bounds"):
+            run(bad)
+    assert run(1).isfinite().all()
+
+
+def test_subscripts_are_placed_as_in_numpy():
+    def program(x, i, j):
+        written = x.clone()
+        written[:, i, :, j] = x[:, 0, :, 0]
+        return x[i, :, j], x[:, i, j], x[..., j], x[1, i, None, :, j], written
+
+    assert_matches_eager(program, torch.randn(3, 4, 5, 6), torch.tensor([[2], [0]]), torch.tensor([1, -1, 3]).int())
+
+
+def test_masked_scatter():
+    x, mask = torch.randn(3, 4), torch.tensor([True, False, True, True])
+    assert_matches_eager(torch.masked_scatter, x, mask, torch.randn(10))
+    with pytest.raises(RuntimeError, match="masked_scatter"):
+        x.to("xla").masked_scatter(mask.to("xla"), torch.randn(8).to("xla")).cpu()
+
+
+def test_low_precision_accumulates_in_float32():
+    table = torch.zeros(1, 2, dtype=torch.bfloat16, device="xla", requires_grad=True)
+    F.embedding(torch.zeros(1024, dtype=torch.int64, device="xla"), table).sum().backward()
+    assert table.grad.tolist() == [[1024, 1024]]
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_embedding_bag_with_empty_bags_and_padding(mode):
+    def program(table, index, offsets):
+        return F.embedding_bag(index, table, offsets, mode=mode, padding_idx=2, include_last_offset=True)
+
+    assert_matches_eager(program, torch.randn(6, 3), torch.tensor([1, 2, 5, 2, 0, 1, 3]), torch.tensor([0, 3, 3, 4, 7]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_order_of_nan_zeros_and_ties(dtype):
+    def program(x):
+        return [
+            *(x.sort(stable=True, descending=descending) for descending in (False, True)),
+            *(x.topk(4, largest=largest).values for largest in (False, True)),
+            x.kthvalue(3).values,
+            x.median(1).values,
+            x.nanmedian(1).values,
+            x.cummax(1),
+            x.cummin(1),
+            torch.searchsorted(x[1].sort().values, x, right=True),
+        ]
+
+    x = torch.tensor([[1, -NAN, 0.0, -0.0, INF, 1, NAN, -INF], [2, 2, -3, 0, -3, 7, 7, -INF]], dtype=dtype)
+    assert_matches_eager(program, x, gradients=False)
+
+
+def test_long_scans():
+    def program(x):
+        return x.cumsum(1), (1 + x / 100).cumprod(1), x.logcumsumexp(1), x.round().cummax(1), (x > 0).cumsum(1)
+
+    assert_matches_eager(program, torch.randn(2, 700), gradients=False)
+
+
+@pytest.mark.parametrize("size", [0, 5, 300])
+def test_isin(size):
+    assert_matches_eager(torch.isin, torch.randint(-200, 200, (90, 70)), torch.randint(-200, 200, (size,)))
+
+
+def test_histc_counts_integers():
+    experts = torch.randint(8, (5000,), dtype=torch.int32)
+    counts = torch.histc(experts.to("xla"), bins=8, min=0, max=7).cpu()
+    torch.testing.assert_close(counts, experts.bincount().int())
