@@ -3,7 +3,7 @@
 import atexit
 import os
 
-from torch_xla import _XLAC, _composite_list, _torch_hooks
+from torch_xla import _XLAC, _composite_list, _hub_kernels, _torch_hooks
 
 _FLAG_VALUES = {"": False, "0": False, "false": False, "1": True, "true": True}
 
@@ -28,4 +28,5 @@ def run() -> None:
     _XLAC.set_strict(flag("XLA_STRICT"))
     _composite_list.apply(os.environ.get("XLA_COMPOSITE_OP", "").strip() or "default", "XLA_COMPOSITE_OP")
     _torch_hooks.install()
+    _hub_kernels.install()
     atexit.register(_finish_work_in_flight)
