@@ -78,7 +78,8 @@ class Worker:
 
     def call(self, method: str, *args: Any) -> Any:
         """Return the result of a method of `Session`."""
-        assert self._process.stdin and self._process.stdout
+        assert self._process.stdin
+        assert self._process.stdout
         with contextlib.suppress(BrokenPipeError):
             print(json.dumps([method, args]), file=self._process.stdin, flush=True)
         reply = self._process.stdout.readline()

@@ -1,18 +1,20 @@
 """Lazuli: PyTorch's `xla` device. It records ops, lowers them to StableHLO, and runs them on XLA."""
 
 import importlib as _importlib
-from types import ModuleType as _ModuleType
+from typing import Any as _Any
 
 from torch_xla import _version_check
 
 __version__ = _version_check.check()
 
-from torch_xla import _XLAC as _XLAC  # noqa: E402
-from torch_xla import _startup  # noqa: E402
-from torch_xla._composite_list import get_composites, set_composites  # noqa: E402
-from torch_xla._devices import device, device_count, devices, manual_seed, real_devices, strict  # noqa: E402
-from torch_xla._kernels import builtin_kernels, register_kernel  # noqa: E402
-from torch_xla._step import sync  # noqa: E402
+from torch_xla import _XLAC as _XLAC
+from torch_xla import _startup
+from torch_xla._composite_list import get_composites, set_composites
+from torch_xla._devices import device, device_count, devices, manual_seed, real_devices, strict
+from torch_xla._kernels import builtin_kernels, register_kernel
+from torch_xla._launch import launch
+from torch_xla._step import sync
+from torch_xla._unsupported import unsupported as _unsupported_names
 
 __all__ = [
     "builtin_kernels",
@@ -20,6 +22,7 @@ __all__ = [
     "device_count",
     "devices",
     "get_composites",
+    "launch",
     "manual_seed",
     "real_devices",
     "register_kernel",
@@ -29,13 +32,14 @@ __all__ = [
 ]
 
 _startup.run()
+_placeholder = _unsupported_names(__name__, compiled_regions="compile step")
 
 
-def __getattr__(name: str) -> _ModuleType:
+def __getattr__(name: str) -> _Any:
     # Libraries reach submodules as attributes after a bare import.
     try:
         return _importlib.import_module(f"{__name__}.{name}")
     except ModuleNotFoundError as error:
         if error.name != f"{__name__}.{name}":
             raise
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _placeholder(name)

@@ -2,12 +2,13 @@
 
 import torch
 
+from torch_xla._devices import resolve
 from torch_xla.amp import syncfree
 
 __all__ = ["GradScaler", "autocast", "syncfree"]
 
 
-class autocast(torch.autocast):  # noqa: N801
+class autocast(torch.autocast):
     """`torch.autocast("xla")`: bfloat16 unless `dtype` is float16."""
 
     def __init__(
@@ -17,8 +18,7 @@ class autocast(torch.autocast):  # noqa: N801
         dtype: torch.dtype | None = None,
         cache_enabled: bool = True,
     ) -> None:
-        if torch.device(device).type != "xla":
-            raise ValueError(f"autocast(): expected an xla device, got {device}")
+        resolve(device)
         super().__init__("xla", dtype or torch.bfloat16, enabled, cache_enabled)
 
 

@@ -1,7 +1,7 @@
 """Devices, steps, saving and collectives under the names that programs written for PyTorch/XLA use."""
 
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TextIO
 
 import torch
@@ -9,6 +9,7 @@ from torch.types import FileLike
 
 import torch_xla
 from torch_xla import _XLAC, runtime
+from torch_xla._devices import DeviceLike, resolve
 from torch_xla._nested import map_tensors, materialize, to_cpu
 from torch_xla._step import add_step_closure as add_step_closure
 from torch_xla._unsupported import unsupported
@@ -21,7 +22,7 @@ _Device = torch.device | str
 
 
 def xla_device(n: int | None = None, devkind: str | None = None) -> torch.device:
-    """Return device `n` and make it this thread's default, or return the default."""
+    """Return device `n`, by default the current one."""
     if devkind is not None and devkind.upper() != runtime.device_type():
         raise RuntimeError(f"xla_device(): there is no {devkind} device; the platform is {runtime.device_type()}")
     return torch_xla.device(n)
@@ -34,18 +35,18 @@ def get_xla_supported_devices(max_devices: int | None = None) -> list[str]:
 
 def xla_device_hw(device: _Device) -> str:
     """Return the kind of hardware behind `device`, such as `"CPU"`."""
-    _check_device("xla_device_hw", device)
+    resolve(device)
     return runtime.device_type()
 
 
 def set_replication(device: _Device, devices: Sequence[_Device] | None) -> None:
     """Accept a declaration of replicas. This process stays the only one, however many devices there are."""
-    _check_device("set_replication", device)
+    resolve(device)
 
 
-def get_memory_info(device: _Device | None = None) -> dict[str, int]:
+def get_memory_info(device: DeviceLike = None) -> dict[str, int]:
     """Return the device's memory: `bytes_used`, `peak_bytes_used`, `bytes_limit`, `kb_free` and `kb_total`."""
-    _check_device("get_memory_info", device)
+    resolve(device)
     used, peak, limit = _XLAC.memory_info()
     return {
         "bytes_used": used,
@@ -95,15 +96,15 @@ def optimizer_step(
     return loss
 
 
-def get_rng_state(device: _Device | None = None) -> int:
+def get_rng_state(device: DeviceLike = None) -> int:
     """Return the state of the device's random numbers, as an integer that fits int64."""
-    _check_device("get_rng_state", device)
+    resolve(device)
     return _XLAC.get_rng_state()
 
 
-def set_rng_state(seed: int, device: _Device | None = None) -> None:
+def set_rng_state(seed: int, device: DeviceLike = None) -> None:
     """Seed the device's random numbers. A value from `get_rng_state` replays the draws that followed it."""
-    _check_device("set_rng_state", device)
+    resolve(device)
     torch_xla.manual_seed(seed)
 
 
@@ -173,11 +174,6 @@ class RateTracker:
     def global_rate(self) -> float:
         """Return the rate since the tracker was made."""
         return self._total / (time.perf_counter() - self._start)
-
-
-def _check_device(caller: str, device: _Device | None) -> None:
-    if device is not None and torch.device(device).type != "xla":
-        raise ValueError(f"{caller}(): expected an xla device, got {device}")
 
 
 # accelerate, transformers and Lightning call these two by name.

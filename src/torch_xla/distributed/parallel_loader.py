@@ -62,6 +62,12 @@ class MpDeviceLoader:
     def __len__(self) -> int:
         return len(self._loader)
 
+    def __getattr__(self, name: str) -> Any:
+        # accelerate expects a DataLoader's `dataset`, for one.
+        if name.startswith("_"):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self._loader, name)
+
 
 class _DeviceBatches(Iterator[Any]):
     def __init__(self, loader: Any, device: torch.device, batches_per_execution: int) -> None:
