@@ -1,0 +1,17 @@
+"""Every test here is seeded, and fails if an op falls back."""
+
+import pytest
+import torch
+
+import torch_xla
+from torch_xla.debug import metrics
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_without_fallback():
+    torch_xla.sync(wait=True)
+    torch.manual_seed(0)
+    metrics.clear_all()
+    yield
+    torch_xla.sync(wait=True)
+    assert metrics.executed_fallback_ops() == []

@@ -1,0 +1,39 @@
+"""The benchmark's rules, and one short run of it. Nothing here depends on a time."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks import machine, report
+
+
+def result(loss=2.0, fallbacks=()):
+    xla = report.Run(1.0, loss, rounds=[1.0, 2.0, 10.0], fallbacks=list(fallbacks))
+    return report.Result("mlp", False, 1.0, {"xla": xla, "eager": report.Run(1.0, 2.0, rounds=[3.0, 8.0, 5.0])})
+
+
+def test_speed_is_the_median_of_the_rounds_ratios():
+    assert "| **3.00** (0.50 to 4.00) |" in report.render([result()], 100)
+
+
+@pytest.mark.parametrize("faulty", [result(loss=2.01), result(loss=float("nan")), result(fallbacks=["aten::sort"])])
+def test_a_wrong_loss_or_a_fallback_voids_the_time(faulty):
+    text = report.render([faulty], 100)
+    assert "| void |" in text
+    assert "`mlp` does not count" in text
+
+
+def test_gflop_counts_attention_unmasked():
+    tokens, weights = 128, 4 * 12 * 256**2 + 8192 * 256
+    assert machine.step_gflop("gpt2", 1 / 8) == pytest.approx(6 * tokens * (weights + 4 * 2 * tokens * 256) / 1e9)
+
+
+@pytest.mark.slow
+def test_the_command_prints_its_tables():
+    command = [sys.executable, "-m", "benchmarks", "mlp", "--peers=eager", "--rounds=2", "--burst=0.01"]
+    run = subprocess.run(command, cwd=Path(__file__).parent.parent, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert "xla speed over eager" in run.stdout
+    assert run.stdout.count("| `mlp` |") == 2
