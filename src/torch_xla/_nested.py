@@ -28,7 +28,7 @@ def materialize(data: Any) -> None:
     tensors: list[torch.Tensor] = []
 
     def collect(tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.is_xla:
+        if tensor.device.type == "xla":
             tensors.append(tensor)
         return tensor
 
@@ -40,7 +40,11 @@ def materialize(data: Any) -> None:
 def to_cpu(data: Any) -> Any:
     """Copy `data` with its `xla` tensors moved to the CPU."""
     materialize(data)
-    return map_tensors(lambda t: t.detach().cpu().requires_grad_(t.requires_grad) if t.is_xla else t, data)
+    return map_tensors(_download, data)
+
+
+def _download(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().cpu().requires_grad_(tensor.requires_grad) if tensor.device.type == "xla" else tensor
 
 
 def _visit(fn: Callable[[torch.Tensor], torch.Tensor], data: Any) -> Any:

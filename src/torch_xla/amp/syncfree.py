@@ -8,7 +8,8 @@ import torch
 
 class _SyncFree(torch.optim.Optimizer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **{**kwargs, "foreach": None, "fused": True})
+        kwargs.update(foreach=None, fused=True)
+        super().__init__(*args, **kwargs)
 
     def step(self, closure: Callable[[], float] | None = None, found_inf: torch.Tensor | None = None) -> Any:
         """Take a step, unless the scalar `found_inf` is not zero."""
