@@ -65,8 +65,9 @@ def test_index_out_of_range_raises(name):
         torch_xla.sync()
         return y.cpu()
 
+    error = RuntimeError if name.startswith(("gather", "scatter")) else IndexError
     for bad in (5, 2**32, -6 if name in WRAPPING else -1):
-        with pytest.raises(IndexError, match=rf"{name.split()[0]}.*{bad} is out of bounds"):
+        with pytest.raises(error, match=rf"{name.split()[0]}.*{bad} is out of bounds"):
             run(bad)
     assert run(1).isfinite().all()
 

@@ -31,31 +31,30 @@ struct Axis {
   }
 };
 
-struct Neighbour {
+struct Neighbours {
   Value position;
   Sloped weight;
 };
 
-std::vector<Neighbour> neighbours(const Value& coordinate, const Axis& axis, int64_t interpolation) {
+// They lie along `dim`, where `coordinate` has size 1.
+Neighbours neighbours(const Value& coordinate, int64_t dim, const Axis& axis, int64_t interpolation) {
   double scale = (axis.size - (axis.align_corners ? 1 : 0)) / 2.0;
   Sloped at{(coordinate + 1) * scale - (axis.align_corners ? 0 : 0.5), constant(coordinate.dtype(), scale)};
   if (interpolation != kCubic) at = axis.bring_inside(at);
-  if (interpolation == kNearest) return {{round(at.value), {full(at.value.type(), 1), full(at.value.type(), 0)}}};
-  Value base = floor(at.value);
-  Value t = at.value - base;
-  if (interpolation == kLinear) return {{base, {1 - t, -at.slope}}, {base + 1, {t, at.slope}}};
+  if (interpolation == kNearest) return {round(at.value), {full(at.value.type(), 1), full(at.value.type(), 0)}};
+
+  Type type = coordinate.type();
+  type.shape[dim] = interpolation == kCubic ? 4 : 2;
+  Value offset = iota(type, dim) - (interpolation == kCubic ? 1 : 0);
+  Value position = floor(at.value) + offset;
+  Value d = abs(position - at.value);
+  Value d_slope = where(offset > 0, -at.slope, at.slope);
+  if (interpolation == kLinear) return {position, {1 - d, -d_slope}};
 
   constexpr double kA = -0.75;
-  std::vector<Neighbour> result;
-  for (int k = -1; k <= 2; ++k) {
-    Value d = k <= 0 ? t - k : k - t;
-    Sloped weight = k == 0 || k == 1
-                        ? Sloped{(d - 1) * ((kA + 2) * d * d - d - 1), d * (3 * (kA + 2) * d - 2 * (kA + 3))}
-                        : Sloped{kA * (d - 1) * (d - 2) * (d - 2), kA * (d - 2) * (3 * d - 4)};
-    weight.slope = weight.slope * (k <= 0 ? at.slope : -at.slope);
-    result.push_back({axis.bring_inside({base + k, at.slope}).value, weight});
-  }
-  return result;
+  Value weight = (d - 1) * where(d <= 1, (kA + 2) * d * d - d - 1, kA * (d - 2) * (d - 2));
+  Value slope = where(d <= 1, d * (3 * (kA + 2) * d - 2 * (kA + 3)), kA * (d - 2) * (3 * d - 4));
+  return {axis.bring_inside({position, at.slope}).value, {weight, slope * d_slope}};
 }
 
 // These have the grid's leading dimensions, then one for each axis's neighbours.
@@ -77,21 +76,14 @@ Corners corners(const Value& x, const Value& grid, int64_t interpolation, int64_
   for (int64_t i = 0; i < axes; ++i) {
     int64_t dim = x.rank() - 1 - i;
     Value coordinate = reshape(widen(slice(grid, leading, i, i + 1)), shape);
-    auto near = neighbours(coordinate, {x.size(dim), padding, align_corners}, interpolation);
-    auto joined = [&](auto field) {
-      Values parts;
-      for (const Neighbour& neighbour : near) parts.push_back(broadcast_to(field(neighbour), shape));
-      return concatenate(parts, leading + i);
-    };
-    Value position = joined([](const Neighbour& n) { return n.position; });
-    Value weight = joined([](const Neighbour& n) { return n.weight.value; });
+    auto [position, weight] = neighbours(coordinate, leading + i, {x.size(dim), padding, align_corners}, interpolation);
     Value inside = (position >= 0) & (position < x.size(dim));
     all.dims.push_back(dim);
     all.indices.push_back(where(inside, convert(position, DType::I64), -1));
     all.inside = all.inside & inside;
-    for (Value& slope : all.slopes) slope = slope * weight;
-    all.slopes.push_back(all.weight * joined([](const Neighbour& n) { return n.weight.slope; }));
-    all.weight = all.weight * weight;
+    for (Value& slope : all.slopes) slope = slope * weight.value;
+    all.slopes.push_back(all.weight * weight.slope);
+    all.weight = all.weight * weight.value;
   }
   return all;
 }

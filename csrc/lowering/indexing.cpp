@@ -170,13 +170,15 @@ LOWER("index_reduce",
 LOWER("gather", [](Value x, int64_t dim, const Value& index) {
   x = at_least_1d(x);
   dim = wrap_dim(dim, x.rank());
-  return reshape(take_along(x, dim, checked(at_least_1d(index), x.size(dim))), index.shape());
+  check_range(index, 0, x.size(dim), "index", false);
+  return reshape(take_along(x, dim, at_least_1d(index)), index.shape());
 });
 
 Write to_elements(Value x, int64_t dim, Value index, const Value& source) {
   x = at_least_1d(x);
   dim = wrap_dim(dim, x.rank());
-  index = checked(at_least_1d(index), x.size(dim));
+  index = at_least_1d(index);
+  check_range(index, 0, x.size(dim), "index", false);
   Value updates = source.rank() == 0 || index.numel() == 0
                       ? broadcast_to(source.rank() == 0 ? source : constant(x.dtype(), 0), index.shape())
                       : slice(source, Ints(x.rank(), 0), index.shape(), Ints(x.rank(), 1));

@@ -113,13 +113,14 @@ void check(const Value& ok, std::string message) {
   current_call->checks.push_back({~all_of(ok), constant(DType::I64, 0), std::move(message), false});
 }
 
-void check_range(const Value& index, int64_t low, int64_t high, std::string_view noun) {
+void check_range(const Value& index, int64_t low, int64_t high, std::string_view noun, bool is_index_error) {
   if (index.numel() == 0) return;
   Value wide = convert(index, DType::I64);
   Value least = amin(wide, range(0, index.rank()));
   Value greatest = amax(wide, range(0, index.rank()));
   current_call->checks.push_back({(least < low) | (greatest >= high), where(least < low, least, greatest),
-                                  str(noun, " {} is out of bounds: expected the range [", low, ", ", high, ')'), true});
+                                  str(noun, " {} is out of bounds: expected the range [", low, ", ", high, ')'),
+                                  is_index_error});
 }
 
 Ints wrap_dims(const Ints& dims, int64_t rank) {

@@ -41,7 +41,9 @@ Value random_key();
 /// Unless `ok` holds everywhere, the run raises a RuntimeError that names the op and gives `message`.
 void check(const Value& ok, std::string message);
 /// Raises an IndexError unless `low <= index < high` everywhere. `noun` is, for instance, "index" or "target".
-void check_range(const Value& index, int64_t low, int64_t high, std::string_view noun = "index");
+/// Some ops raise a RuntimeError for this in eager, and pass false for `is_index_error`.
+void check_range(const Value& index, int64_t low, int64_t high, std::string_view noun = "index",
+                 bool is_index_error = true);
 
 /// The dtype in which eager computes on `dtype`: float32 for the low-precision ones.
 constexpr DType wide_dtype(DType dtype) { return is_low_precision(dtype) ? DType::F32 : dtype; }

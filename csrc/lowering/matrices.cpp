@@ -78,6 +78,7 @@ Value all_differences(const Value& a, const Value& b) {
 
 LOWER("_cdist_forward", [](const Value& a, const Value& b, double p) { return distance(all_differences(a, b), p); });
 LOWER("_cdist_backward", [](const Value& grad, const Value& a, const Value& b, double p, const Value& distances) {
+  if (grad.numel() == 0) return full(result_type(), 0);
   return sum(distance_gradient(grad, all_differences(a, b), p, distances), {grad.rank() - 1});
 });
 
@@ -120,10 +121,26 @@ LOWER("triangular_solve", [](const Value& b, const Value& a, bool upper, bool tr
                 broadcast_to(a, result_type(1).shape)};
 });
 
-LOWER("linalg_cholesky_ex", [](Value a, bool upper, bool check_errors) {
+Value cholesky_solve(const Value& b, const Value& factor, bool upper) {
+  Value adjoint = conj(swap_last(factor));
+  Value halfway = solve_triangular(upper ? adjoint : factor, b, false, true, false);
+  return solve_triangular(upper ? factor : adjoint, halfway, true, true, false);
+}
+
+LOWER("cholesky_solve", cholesky_solve);
+LOWER("cholesky_inverse", [](const Value& factor, bool upper) {
+  Ints square{factor.size(-1), factor.size(-1)};
+  Value identity = positions(square, 0) == positions(square, 1);
+  check(~identity | (factor != 0), "a diagonal element is zero, so the input is singular");
+  return cholesky_solve(identity, factor, upper);
+});
+
+// The factor, and the order of the first leading minor that is not positive-definite, or zero.
+Values cholesky(Value a, bool upper, bool check_errors) {
   int64_t rank = a.rank();
   int64_t n = a.size(-1);
-  if (n == 0) return Values{a, full(result_type(1), 0)};
+  Ints batch = pick(a.shape(), range(0, rank - 2));
+  if (n == 0) return {a, full({DType::I32, batch}, 0)};
   if (upper) a = swap_last(a);
   Value row = positions({n, n}, 0);
   Value column = positions({n, n}, 1);
@@ -141,8 +158,10 @@ LOWER("linalg_cholesky_ex", [](Value a, bool upper, bool check_errors) {
     return Values{where(failed, bounds[0], middle), where(failed, middle, bounds[1])};
   })[1];
   if (check_errors) check(bad == 0, "the input is not positive-definite");
-  return Values{upper ? swap_last(lower) : lower, reshape(bad, result_type(1).shape)};
-});
+  return Values{upper ? swap_last(lower) : lower, reshape(bad, batch)};
+}
+
+LOWER("linalg_cholesky_ex", cholesky);
 
 }  // namespace
 }  // namespace lazuli::lowering

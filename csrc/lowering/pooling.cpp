@@ -135,6 +135,27 @@ Values adaptive_max_pool(const Value& x) {
   return best;
 }
 
+// Each image's windows start at multiples of a fractional stride, shifted by its own random samples.
+template <int N>
+Values fractional_max_pool(const Value& x, const Ints& kernel, const Ints& outputs, const Value& samples) {
+  Ints rows = as_rows(x.shape(), N);
+  Ints shape = concat(concat({rows[0]}, outputs), kernel);
+  Value index = constant(DType::I64, 0);
+  for (int64_t i = 0; i < N; ++i) {
+    int64_t size = x.size(i - N);
+    int64_t column = N == 2 ? 1 - i : i;
+    Value shift = reshape(slice(flatten(widen(samples)), 0, column, rows[0] * N, N), concat({rows[0]}, Ints(2 * N, 1)));
+    Value step = constant(shift.dtype(), (size - kernel[i]) / std::max(outputs[i] - 1.0, 1.0));
+    Value window = positions(shape, 1 + i);
+    Value start = convert(floor((convert(window, shift.dtype()) + shift) * step) - floor(shift * step), DType::I64);
+    index = index * size + where(window == outputs[i] - 1, size - kernel[i], start) + positions(shape, 1 + N + i);
+  }
+  check_range(index, 0, rows[1]);
+  Values all{gather(reshape(widen(x), rows), {0, 1}, {positions(shape, 0), index}), index};
+  Values best = reduce(all, losers(all), range(1 + N, 1 + 2 * N), winner);
+  return {reshape(best[0], result_type().shape), reshape(best[1], result_type().shape)};
+}
+
 // Zeros, with `values` at `indices`.
 template <int N>
 Value unpool(const Value& values, const Value& indices, const Combine& combine) {
@@ -146,7 +167,7 @@ Value unpool(const Value& values, const Value& indices, const Combine& combine) 
 
 template <int N>
 Value max_unpool(const Value& x, const Value& indices) {
-  check_range(indices, 0, product(trailing(result_type().shape, N)));
+  check_range(indices, 0, product(trailing(result_type().shape, N)), "index", false);
   return unpool<N>(x, indices, {});
 }
 
@@ -161,16 +182,25 @@ Value adaptive_max_pool_backward(const Value& grad, const Value&, const Value& i
   return unpool<N>(grad, indices, plus);
 }
 
+template <int N>
+Value fractional_max_pool_backward(const Value& grad, const Value&, const Ints&, const Ints&, const Value& indices) {
+  return unpool<N>(grad, indices, plus);
+}
+
 LOWER("max_pool2d_with_indices", max_pool<2>);
 LOWER("max_pool3d_with_indices", max_pool<3>);
 LOWER("adaptive_max_pool2d", adaptive_max_pool<2>);
 LOWER("adaptive_max_pool3d", adaptive_max_pool<3>);
+LOWER("fractional_max_pool2d", fractional_max_pool<2>);
+LOWER("fractional_max_pool3d", fractional_max_pool<3>);
 LOWER("max_unpool2d", max_unpool<2>);
 LOWER("max_unpool3d", max_unpool<3>);
 LOWER("max_pool2d_with_indices_backward", max_pool_backward<2>);
 LOWER("max_pool3d_with_indices_backward", max_pool_backward<3>);
 LOWER("adaptive_max_pool2d_backward", adaptive_max_pool_backward<2>);
 LOWER("adaptive_max_pool3d_backward", adaptive_max_pool_backward<3>);
+LOWER("fractional_max_pool2d_backward", fractional_max_pool_backward<2>);
+LOWER("fractional_max_pool3d_backward", fractional_max_pool_backward<3>);
 
 }  // namespace
 }  // namespace lazuli::lowering

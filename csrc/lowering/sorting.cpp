@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "lowering/indexing.h"
+#include "lowering/scanning.h"
 
 namespace lazuli::lowering {
 namespace {
@@ -130,13 +131,21 @@ Value search(const Value& sorted, const Value& values, bool right, DType dtype) 
 LOWER("searchsorted.Tensor searchsorted.Scalar", [](Value sorted, const Value& values, bool, bool right,
                                                     std::optional<std::string_view> side, const OptionalValue& sorter) {
   if (sorter) {
-    check_range(*sorter, 0, sorted.size(-1), "sorter index");
+    check_range(*sorter, 0, sorted.size(-1), "sorter index", false);
     sorted = take_along(sorted, last(sorted), *sorter);
   }
   return search(sorted, values, right || side == "right", promoted_dtype());
 });
 LOWER("bucketize.Tensor bucketize.Scalar", [](const Value& values, const Value& boundaries, bool, bool right) {
   return search(boundaries, values, right, promoted_dtype());
+});
+
+// Only with an `output_size`: otherwise the shape depends on the data.
+LOWER("repeat_interleave.Tensor", [](Value repeats, int64_t size) {
+  repeats = convert(repeats, DType::I64);
+  check((repeats >= 0) & (sum(repeats, {0}) == size),
+        "expected repeats that are not negative and add up to output_size");
+  return count_before(running_sum(repeats, 0), positions(size), true);
 });
 
 LOWER("isin.Tensor_Tensor isin.Tensor_Scalar isin.Scalar_Tensor", [](Value x, Value set, bool, bool invert) {
