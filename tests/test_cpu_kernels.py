@@ -210,14 +210,6 @@ def test_softmax_of_extreme_values(name):
 
 
 @both_dtypes
-@pytest.mark.parametrize("approximate", ["none", "tanh"])
-def test_gelu(dtype, approximate):
-    x = torch.linspace(-12, 12, 301 * 67).view(301, 67).to(dtype)
-    x[0, 0] = math.nan
-    check("gelu gelu_backward", partial(F.gelu, approximate=approximate), [x])
-
-
-@both_dtypes
 @pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
 @pytest.mark.parametrize("weighted", [False, True])
 def test_cross_entropy(dtype, reduction, weighted):
@@ -245,12 +237,6 @@ def test_layer_and_rms_norm(dtype, shape, affine):
     check("rms_norm rms_norm_backward", lambda x, w: F.rms_norm(x, shape, w, 1e-5), [x, weight])
 
 
-@both_dtypes
-def test_embedding_backward(dtype):
-    inputs = [torch.randint(300, (4, 150)), *randn(dtype, (300, 67))]
-    check("embedding_dense_backward", partial(F.embedding, padding_idx=2), inputs)
-
-
 CONVOLUTIONS = {
     "few channels": (F.conv2d, (3, 3, 19, 22), (21, 3, 7, 5), {"stride": 2, "padding": 3}),
     "tiny map": (F.conv2d, (5, 150, 2, 2), (140, 150, 3, 3), {"padding": 1}),
@@ -270,23 +256,6 @@ def test_convolution(dtype, name):
     function, image, weight, options = CONVOLUTIONS[name]
     bias = (weight[1 if name == "transposed" else 0],)
     check("convolution convolution_backward", partial(function, **options), randn(dtype, image, weight, bias))
-
-
-@both_dtypes
-@pytest.mark.parametrize("shape", [(300, 70), (5, 19, 21, 23)], ids=str)
-def test_batch_norm(dtype, shape):
-    x, weight, bias = randn(dtype, shape, shape[1:2], shape[1:2])
-    batch_norm = partial(F.batch_norm, training=True)
-    check("batch_norm batch_norm_backward", lambda x, w, b: batch_norm(x, None, None, w, b), [x + 3, weight, bias])
-
-
-def test_batch_norm_updates_running_statistics():
-    def statistics(x):
-        mean, variance = x.new_zeros(70), x.new_ones(70)
-        F.batch_norm(x, mean, variance, training=True)
-        return torch.stack([mean, variance])
-
-    check("batch_norm", statistics, [torch.randn(300, 70) + 3], backward=False)
 
 
 def test_max_pool():
@@ -321,7 +290,7 @@ def test_narrower_instruction_sets(capability):
     widest = torch.backends.cpu.get_cpu_capability()
     if capability not in {"AVX2": ["default"], "AVX512": ["default", "avx2"]}.get(widest, []):
         pytest.skip(f"the other tests cover {widest}")
-    chosen = "mm_s or attention_masks or gelu or (test_batch_norm and f32) or extreme or plain_definition"
+    chosen = "mm_s or attention_masks or test_cross_entropy or (test_convolution and strided) or extreme or plain_definition"
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", chosen]
     environment = {**os.environ, "ATEN_CPU_CAPABILITY": capability}
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600, check=False)

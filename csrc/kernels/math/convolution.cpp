@@ -179,17 +179,26 @@ void weight_gradient_block(const Convolution& shape, const Matrix& input, const 
                            int64_t end, const Matrix& grad_weight) {
   const int64_t taps = count_taps(shape);
   const Scratch sums(grad_weight.cols.size, grad_weight.rows.size);
-  fill(sums.matrix(), 0);
   Pairs pairs(shape, false);
   for (int64_t pixel = first; pixel < end; pixel += kPixelBlock / 2) {
     const int64_t pixels = std::min(kPixelBlock / 2, end - pixel);
     for (int64_t tap = 0; tap < taps; ++tap) {
-      if (!pairs.find(tap, pixel, pixels)) continue;
       const Matrix out = tap_of(sums.matrix(), tap, taps);
-      gemm({pairs.sources(input).transposed(), pairs.targets(grad_output.slice_rows(pixel, pixels)), {out, out}});
+      if (pairs.find(tap, pixel, pixels)) {
+        gemm({pairs.sources(input).transposed(),
+              pairs.targets(grad_output.slice_rows(pixel, pixels)),
+              {out, pixel == first ? Matrix{} : out}});
+      } else if (pixel == first) {
+        fill(out, 0);
+      }
     }
   }
-  simd().copy(sums.matrix().transposed(), grad_weight);
+  // The gradient is not in the cache, so it is written a few rows at a time, each from end to end.
+  constexpr int64_t kRows = 16;
+  for (int64_t row = 0; row < grad_weight.rows.size; row += kRows) {
+    const int64_t rows = std::min(kRows, grad_weight.rows.size - row);
+    simd().copy(sums.matrix().transposed().slice_rows(row, rows), grad_weight.slice_rows(row, rows));
+  }
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Normalization of each row (layer and RMS norm) or each column (batch norm) of a matrix.
+// Layer and RMS normalization of each row of a matrix.
 // Weights, biases and statistics are single rows, and any that is optional may be absent.
 #pragma once
 
@@ -24,10 +24,5 @@ struct NormalizationGradients {
 /// Without `saved`, this is RMS norm: no mean is subtracted and no statistics are written.
 void normalize_rows(const Normalization& norm, const Matrix& out, const Statistics& saved);
 void normalize_rows_backward(const Normalization& norm, const Statistics& saved, const NormalizationGradients& grads);
-
-/// Normalizes by the statistics of the batch, and writes them and the biased variance.
-void normalize_columns(const Normalization& norm, const Matrix& out, const Statistics& saved, const Matrix& variance);
-void normalize_columns_backward(const Normalization& norm, const Statistics& saved,
-                                const NormalizationGradients& grads);
 
 }  // namespace lazuli::kernels

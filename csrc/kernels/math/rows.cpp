@@ -74,18 +74,6 @@ void softmax_backward(const Matrix& grad, const Matrix& output, bool logarithmic
   });
 }
 
-void gelu(const Matrix& x, bool use_tanh, const Matrix& out) {
-  map_rows(out, x, {}, [&](int64_t, float* result, const float* row, const float*) {
-    simd().gelu(row, use_tanh, result, x.cols.size);
-  });
-}
-
-void gelu_backward(const Matrix& grad, const Matrix& x, bool use_tanh, const Matrix& out) {
-  map_rows(out, grad, x, [&](int64_t, float* result, const float* g, const float* row) {
-    simd().gelu_backward(g, row, use_tanh, result, x.cols.size);
-  });
-}
-
 void cross_entropy(const CrossEntropy& loss, const Matrix& out) {
   const int64_t rows = loss.logits.rows.size;
   const int64_t n = loss.logits.cols.size;
@@ -126,20 +114,6 @@ void cross_entropy_backward(const CrossEntropy& loss, const Matrix& grad, const 
     simd().rescale(result, 0, (on_target + on_each * all_classes) / total, result, n);
     if (loss.smoothing != 0) simd().add(result, -on_each, weights.of_classes(), result, n);
     result[loss.targets[i]] -= on_target;
-  });
-}
-
-void sum_rows_by_index(const Matrix& x, const int64_t* index, int64_t skipped, const Matrix& out) {
-  // Every block scans the whole index, so there must be few.
-  const RowBlocks blocks(out, ceil_div(out.rows.size, 64));
-  blocks.for_each([&](int64_t block) {
-    const OutputRows sums(blocks.of(out, block));
-    const int64_t first = blocks.first(block);
-    fill(sums.matrix(), 0);
-    for (int64_t i = 0; i < x.rows.size; ++i) {
-      if (index[i] < first || index[i] >= first + sums.matrix().rows.size || index[i] == skipped) continue;
-      add_to(sums.matrix().slice_rows(index[i] - first, 1), InputRows(x.slice_rows(i, 1)).matrix());
-    }
   });
 }
 

@@ -1,4 +1,4 @@
-// The kernels for convolution, batch norm and max pooling. All keep images channels-last, so that none is transposed
+// The kernels for convolution and max pooling. They keep images channels-last, and XLA then does the same for the ops
 // between them. What has no routine of ours runs as ATen's own, on a slice of the batch for each thread.
 #include <ATen/ops/convolution.h>
 #include <ATen/ops/convolution_backward.h>
@@ -6,7 +6,6 @@
 #include <ATen/ops/max_pool2d_with_indices_backward.h>
 
 #include "kernels/math/convolution.h"
-#include "kernels/math/normalization.h"
 #include "kernels/ops/tensors.h"
 #include "runtime/parallel.h"
 
@@ -147,41 +146,6 @@ void run_convolution_backward(const KernelCall& call) {
   if (const Matrix out = as_row(call.result(2))) sum_columns(grad, out);
 }
 KERNEL("composite.convolution_backward", accepts_convolution_backward, run_convolution_backward);
-
-/// With running statistics, batch norm is pointwise, and XLA fuses it.
-bool normalizes_batch(const at::Tensor& input, bool training) {
-  return training && are_matrix_types({input}) && input.size(1) >= 8 && input.numel() >= 4096;
-}
-
-bool accepts_batch_norm(KernelCall& call) {
-  if (!normalizes_batch(call.tensor("input"), call["training"].toBool())) return false;
-  if (!are_matrix_types({call.tensor("weight"), call.tensor("bias")})) return false;
-  arrange(call, channels_last, {"input"}, {0});
-  return true;
-}
-void run_batch_norm(const KernelCall& call) {
-  normalize_columns(
-      {as_image(call.tensor("input")), as_row(call.tensor("weight")), as_row(call.tensor("bias")), number(call, "eps")},
-      as_image(call.result(0)), {as_row(call.result(1)), as_row(call.result(2))}, as_row(call.result(3)));
-}
-KERNEL("composite.batch_norm", accepts_batch_norm, run_batch_norm);
-
-bool accepts_batch_norm_backward(KernelCall& call) {
-  if (!normalizes_batch(call.tensor("input"), call["train"].toBool())) return false;
-  if (!call.tensor("save_mean").defined() || !call.tensor("save_invstd").defined()) return false;
-  if (!are_matrix_types(
-          {call.tensor("grad_out"), call.tensor("weight"), call.tensor("save_mean"), call.tensor("save_invstd")}))
-    return false;
-  arrange(call, channels_last, {"grad_out", "input"}, {0});
-  return true;
-}
-void run_batch_norm_backward(const KernelCall& call) {
-  normalize_columns_backward(
-      {as_image(call.tensor("input")), as_row(call.tensor("weight")), {}},
-      {as_row(call.tensor("save_mean")), as_row(call.tensor("save_invstd"))},
-      {as_image(call.tensor("grad_out")), as_image(call.result(0)), as_row(call.result(1)), as_row(call.result(2))});
-}
-KERNEL("composite.batch_norm_backward", accepts_batch_norm_backward, run_batch_norm_backward);
 
 bool is_poolable(const at::Tensor& input) { return input.dim() == 4 && are_matrix_types({input}); }
 

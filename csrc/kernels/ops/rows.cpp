@@ -1,5 +1,4 @@
-// The kernels that work on each row of a tensor: softmax, cross entropy, GELU, layer and RMS norm, and the gradient
-// of an embedding.
+// The kernels that work on each row of a tensor: softmax, cross entropy, and layer and RMS norm.
 #include "kernels/math/rows.h"
 
 #include <ATen/core/Reduction.h>
@@ -47,23 +46,6 @@ void run_softmax_backward(const KernelCall& call) {
 }
 KERNEL("composite.softmax_backward_data", accepts_softmax_backward, run_softmax_backward<false>);
 KERNEL("composite.log_softmax_backward_data", accepts_softmax_backward, run_softmax_backward<true>);
-
-bool uses_tanh(const KernelCall& call) { return call["approximate"].toStringView() == "tanh"; }
-
-bool accepts_gelu(KernelCall& call) { return call.tensor("self").is_contiguous() && accepts_rows(call, {"self"}); }
-void run_gelu(const KernelCall& call) { gelu(as_rows(call.tensor("self")), uses_tanh(call), as_rows(call.result())); }
-KERNEL("composite.gelu", accepts_gelu, run_gelu);
-
-bool accepts_gelu_backward(KernelCall& call) {
-  const at::Tensor self = call.tensor("self");
-  return self.is_contiguous() && self.sizes() == call.tensor("grad_output").sizes() &&
-         accepts_rows(call, {"self", "grad_output"});
-}
-void run_gelu_backward(const KernelCall& call) {
-  gelu_backward(as_rows(call.tensor("grad_output")), as_rows(call.tensor("self")), uses_tanh(call),
-                as_rows(call.result()));
-}
-KERNEL("composite.gelu_backward", accepts_gelu_backward, run_gelu_backward);
 
 bool accepts_cross_entropy(KernelCall& call) {
   const at::Tensor logits = call.tensor("self");
@@ -148,18 +130,6 @@ void run_rms_norm_backward(const KernelCall& call) {
       {as_rows(call.tensor("grad_output"), inner), as_rows(call.result(0), inner), as_row(call.result(1)), {}});
 }
 KERNEL("composite.rms_norm_backward", accepts_rms_norm_backward, run_rms_norm_backward);
-
-bool accepts_embedding_backward(KernelCall& call) {
-  if (call["scale_grad_by_freq"].toBool() || call.tensor("indices").scalar_type() != at::kLong) return false;
-  if (!accepts_rows(call, {"grad_output"})) return false;
-  arrange(call, row_major, {"indices"}, {});
-  return true;
-}
-void run_embedding_backward(const KernelCall& call) {
-  sum_rows_by_index(as_rows(call.tensor("grad_output")), call.tensor("indices").const_data_ptr<int64_t>(),
-                    call["padding_idx"].toInt(), as_rows(call.result()));
-}
-KERNEL("composite.embedding_dense_backward", accepts_embedding_backward, run_embedding_backward);
 
 }  // namespace
 }  // namespace lazuli::kernels

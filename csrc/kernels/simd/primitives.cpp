@@ -21,14 +21,10 @@ constinit const Primitives kPrimitives = {
     .add = add,
     .dropout = dropout,
     .forbid = forbid,
-    .gelu = gelu,
-    .gelu_backward = gelu_backward,
     .squares = squares,
     .normalize = normalize,
     .normalize_backward = normalize_backward,
     .column_sums = column_sums,
-    .column_dots = column_dots,
-    .column_affine = column_affine,
 };
 
 }  // namespace lazuli::kernels::LAZULI_ISA

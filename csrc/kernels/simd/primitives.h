@@ -39,7 +39,7 @@ struct Primitives {
   float (*max)(const float* x, int64_t n);
   float (*sum)(const float* x, int64_t n);
   float (*dot)(const float* x, const float* y, int64_t n);
-  /// out = exp(x - shift), if `out` is not null. Returns the sum.
+  /// out = exp(x - shift), if `out` is not null, for x - shift below 88. Returns the sum.
   float (*exp)(const float* x, float shift, float* out, int64_t n);
   /// out = (x - shift) * scale
   void (*rescale)(const float* x, float shift, float scale, float* out, int64_t n);
@@ -51,8 +51,6 @@ struct Primitives {
   void (*dropout)(uint64_t seed, int64_t first, float p, float* out, int64_t n);
   /// out = 0 where `allowed[i * stride]`, else minus infinity.
   void (*forbid)(const uint8_t* allowed, int64_t stride, float* out, int64_t n);
-  void (*gelu)(const float* x, bool use_tanh, float* out, int64_t n);
-  void (*gelu_backward)(const float* grad, const float* x, bool use_tanh, float* out, int64_t n);
 
   /// The sum of (x - mean)^2.
   float (*squares)(const float* x, float mean, int64_t n);
@@ -63,13 +61,8 @@ struct Primitives {
   void (*normalize_backward)(const float* grad, const float* x, float mean, float scale, bool centered,
                              const float* weight, float* out, float* grad_weight, float* grad_bias, int64_t n);
 
-  // These take matrices with float rows, and one coefficient for each column.
+  /// `x` has float rows.
   void (*column_sums)(const Matrix& x, float* out);
-  /// out = the sums of (x - x_mean) * (y - y_mean)
-  void (*column_dots)(const Matrix& x, const float* x_mean, const Matrix& y, const float* y_mean, float* out);
-  /// out = (x - mean) * x_scale + y * y_scale + bias, where y may be absent.
-  void (*column_affine)(const Matrix& x, const float* mean, const float* x_scale, const Matrix& y, const float* y_scale,
-                        const float* bias, const Matrix& out);
 };
 
 namespace portable {

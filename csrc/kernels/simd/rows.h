@@ -65,40 +65,6 @@ inline void forbid(const uint8_t* allowed, int64_t stride, float* out, int64_t n
   for (int64_t i = 0; i < n; ++i) out[i] = allowed[i * stride] != 0 ? 0 : -kInfinity;
 }
 
-/// GELU is x times a distribution function. This is that function and its derivative.
-struct Gate {
-  Vec value, slope;
-};
-
-[[gnu::always_inline]] inline Gate normal_gate(Vec x) {
-  // The tail beyond |x|, over exp(-x^2 / 2), is within 1e-7 of this minimax polynomial in t.
-  const Vec t = 1 / (1 + 0.3125F * (x < 0 ? -x : x));
-  const Vec bell = exponential(-0.5F * x * x);
-  const Vec tail = bell * t *
-                   polynomial(t, 0.0297753342F, -0.111168935F, 0.0949433266F, 0.0404025551F, 0.0797652023F,
-                              0.118066725F, 0.123451933F, 0.124763893F);
-  return {x < 0 ? tail : 1 - tail, 0.39894228F * bell};
-}
-
-[[gnu::always_inline]] inline Gate tanh_gate(Vec x) {
-  constexpr float kLinear = 1.59576912F;  // 2 sqrt(2 / pi), as (1 + tanh(u)) / 2 is the sigmoid of 2u.
-  constexpr float kCubic = 0.044715F * kLinear;
-  const Vec sigmoid = 1 / (1 + exponential(x * (-kLinear - kCubic * x * x)));
-  return {sigmoid, sigmoid * (1 - sigmoid) * (kLinear + 3 * kCubic * x * x)};
-}
-
-[[gnu::flatten]] inline void gelu(const float* x, bool use_tanh, float* out, int64_t n) {
-  map(out, n, [=](Vec a) { return a * (use_tanh ? tanh_gate(a) : normal_gate(a)).value; }, x);
-}
-
-[[gnu::flatten]] inline void gelu_backward(const float* grad, const float* x, bool use_tanh, float* out, int64_t n) {
-  const auto gradient = [=](Vec g, Vec a) {
-    const Gate gate = use_tanh ? tanh_gate(a) : normal_gate(a);
-    return g * (gate.value + a * gate.slope);
-  };
-  map(out, n, gradient, grad, x);
-}
-
 [[gnu::flatten]] inline float squares(const float* x, float mean, int64_t n) {
   return sum_of(n, [&](int64_t i, int64_t count) {
     const Vec deviation = load(x + i, count) - mean;
@@ -126,43 +92,16 @@ struct Gate {
   map(out, n, [=](Vec g, Vec a, Vec w) { return (g * w - offset - (a - mean) * slope) * scale; }, grad, x, weight);
 }
 
-/// out[j] = the sum over i of term(i, j). Eight rows at a time, so that memory is read nearly in order.
-[[gnu::always_inline]] inline void sum_down_columns(const Matrix& shape, float* out, auto term) {
+/// Takes eight rows at a time, so that memory is read nearly in order.
+[[gnu::flatten]] inline void column_sums(const Matrix& x, float* out) {
   constexpr int kRows = 8;
-  const int64_t rows = shape.rows.size;
-  const int64_t cols = shape.cols.size;
-  std::memset(out, 0, cols * sizeof(float));
-  for (int64_t i = 0; i < rows; i += kRows) {
-    for_each_vector(cols, [&](int64_t j, int64_t count) {
+  std::memset(out, 0, x.cols.size * sizeof(float));
+  for (int64_t i = 0; i < x.rows.size; i += kRows) {
+    for_each_vector(x.cols.size, [&, x](int64_t j, int64_t count) {
       Vec total = {};
-      unrolled<kRows>([&](int r) { total += i + r < rows ? term(i + r, j, count) : Vec{}; });
+      unrolled<kRows>([&](int r) { total += i + r < x.rows.size ? load(x.row(i + r) + j, count) : Vec{}; });
       store(out + j, load(out + j, count) + total, count);
     });
-  }
-}
-
-[[gnu::flatten]] inline void column_sums(const Matrix& x, float* out) {
-  sum_down_columns(x, out, [x](int64_t i, int64_t j, int64_t count) { return load(x.row(i) + j, count); });
-}
-
-[[gnu::flatten]] inline void column_dots(const Matrix& x, const float* x_mean, const Matrix& y, const float* y_mean,
-                                         float* out) {
-  sum_down_columns(x, out, [=](int64_t i, int64_t j, int64_t count) {
-    return (load(x.row(i) + j, count) - load(x_mean + j, count)) *
-           (load(y.row(i) + j, count) - load(y_mean + j, count));
-  });
-}
-
-[[gnu::flatten]] inline void column_affine(const Matrix& x, const float* mean, const float* x_scale, const Matrix& y,
-                                           const float* y_scale, const float* bias, const Matrix& out) {
-  const auto of_x = [](Vec a, Vec m, Vec s, Vec b) { return (a - m) * s + b; };
-  const auto of_both = [&](Vec a, Vec m, Vec s, Vec b, Vec c, Vec t) { return of_x(a, m, s, b) + c * t; };
-  for (int64_t i = 0; i < x.rows.size; ++i) {
-    if (y) {
-      map(out.row(i), x.cols.size, of_both, x.row(i), mean, x_scale, bias, y.row(i), y_scale);
-    } else {
-      map(out.row(i), x.cols.size, of_x, x.row(i), mean, x_scale, bias);
-    }
   }
 }
 

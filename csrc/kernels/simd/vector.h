@@ -121,24 +121,20 @@ template <int kDistance = kLanes / 2>
   return reduce(n, 0, [](Vec a, Vec b) { return a + b; }, term);
 }
 
-/// Coefficients go from the highest power to the constant.
-[[gnu::always_inline]] inline Vec polynomial(Vec x, float highest, auto... rest) {
-  Vec y = splat(highest);
-  ((y = y * x + rest), ...);
-  return y;
-}
-
-/// e^x = 2^n e^r, with a minimax polynomial for |r| <= ln(2) / 2. It is 0 below -87.3 and infinite above 88.4.
+/// e^x = 2^n e^r for x below 88, with a minimax polynomial for |r| <= ln(2) / 2. Far below zero, 2^n is exactly 0.
 [[gnu::always_inline]] inline Vec exponential(Vec x) {
   // Adding this rounds to an integer, and leaves that plus the exponent's bias in the low bits.
   constexpr float kRounder = 0x1.8p23F + 127;
-  x = x > 89.0F ? splat(89.0F) : x;
+  x = splat(-88) > x ? splat(-88) : x;
   const Vec shifted = x * 1.44269504F + kRounder;
   const Vec n = shifted - kRounder;
   const Vec r = (x - n * 0.693145752F) - n * 1.42860677e-6F;
   const Vec power = __builtin_bit_cast(Vec, __builtin_bit_cast(Bits, shifted) << 23);
-  const Vec y = power * polynomial(r, 0.0013814574F, 0.00836873971F, 0.04166839F, 0.166665204F, 0.499999934F, 1.F, 1.F);
-  return x < -87.3F ? Vec{} : y;
+  // Grouped in pairs, the terms make a chain half as long as Horner's rule does.
+  const Vec square = r * r;
+  const Vec tail =
+      (0.499999934F + 0.166665204F * r) + square * ((0.04166839F + 0.00836873971F * r) + 0.0013814574F * square);
+  return power + power * (r + square * tail);
 }
 
 /// Swaps the off-diagonal blocks of kBlock x kBlock lanes, then those twice as large, and so on.
