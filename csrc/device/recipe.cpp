@@ -68,8 +68,9 @@ DType number_dtype(const Recipe& recipe, at::ScalarType type) {
   auto needs_double = [](const std::optional<Geometry>& result) {
     return result && (real_dtype(result->type.dtype) == DType::F64 || hlo::is_integer(result->type.dtype));
   };
-  bool wide = real_dtype(recipe.promoted) == DType::F64 || std::ranges::any_of(recipe.results, needs_double) ||
-              recipe.op == "aten::arange";
+  // Eager takes differences of these ops' numbers, such as `1 - beta`, before it rounds them.
+  bool cancels = recipe.op == "aten::arange" || recipe.op.starts_with("aten::_fused_");
+  bool wide = cancels || real_dtype(recipe.promoted) == DType::F64 || std::ranges::any_of(recipe.results, needs_double);
   if (c10::isComplexType(type)) return wide ? DType::C128 : DType::C64;
   return wide ? DType::F64 : DType::F32;
 }

@@ -4,9 +4,12 @@
 namespace lazuli::lowering {
 namespace {
 
-LOWER_POINTWISE("add.Tensor add.Scalar", [](V a, V b, V alpha) { return a + alpha * b; });
-LOWER_POINTWISE("sub.Tensor sub.Scalar", [](V a, V b, V alpha) { return a - alpha * b; });
-LOWER_POINTWISE("rsub.Tensor rsub.Scalar", [](V a, V b, V alpha) { return b - alpha * a; });
+// Multiplying by the default `alpha` would clutter the program, and turn a complex infinity into NaN.
+Value scaled(V x, V alpha) { return is_constant(2) ? x : alpha * x; }
+
+LOWER_POINTWISE("add.Tensor add.Scalar", [](V a, V b, V alpha) { return a + scaled(b, alpha); });
+LOWER_POINTWISE("sub.Tensor sub.Scalar", [](V a, V b, V alpha) { return a - scaled(b, alpha); });
+LOWER_POINTWISE("rsub.Tensor rsub.Scalar", [](V a, V b, V alpha) { return b - scaled(a, alpha); });
 LOWER_POINTWISE("mul.Tensor mul.Scalar", [](V a, V b) { return a * b; });
 LOWER_POINTWISE("div.Tensor div.Scalar", [](V a, V b) { return a / b; });
 LOWER_POINTWISE("addcmul", [](V x, V a, V b, V value) { return x + value * a * b; });

@@ -15,6 +15,9 @@ LOWER("_int_mm", [](V a, V b) { return matmul(promote(a), promote(b)); });
 
 // `beta * x + alpha * product`, except that a zero `beta` also hides NaN in `x`.
 Value accumulate(V x, V product, V beta, V alpha) {
+  constexpr size_t kBetaArgument = 3;
+  constexpr size_t kAlphaArgument = 4;
+  if (is_constant(kBetaArgument) && is_constant(kAlphaArgument)) return convert(x, product.dtype()) + product;
   Value scale = unrounded(beta);
   return where(scale == 0, 0, scale * unrounded(x)) + unrounded(alpha) * unrounded(product);
 }

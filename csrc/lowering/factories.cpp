@@ -6,12 +6,11 @@ namespace {
 
 Value filled(V value) { return broadcast_to(convert(value, result_type().dtype), result_type().shape); }
 
-LOWER("zero zeros zeros_like new_zeros", [] { return full(result_type(), 0); });
-LOWER("ones ones_like new_ones", [] { return full(result_type(), 1); });
+LOWER("zero zeros", [] { return full(result_type(), 0); });
+LOWER("ones", [] { return full(result_type(), 1); });
 LOWER("scalar_tensor", filled);
 LOWER("full", [](const Ints& /*size*/, V value) { return filled(value); });
-LOWER("fill.Scalar fill.Tensor full_like", [](V /*x*/, V value) { return filled(value); });
-LOWER("new_full", [](V /*x*/, const Ints& /*size*/, V value) { return filled(value); });
+LOWER("fill.Scalar fill.Tensor", [](V /*x*/, V value) { return filled(value); });
 
 Value positions(DType dtype, int64_t dim = 0) { return iota({dtype, result_type().shape}, dim); }
 

@@ -1,5 +1,5 @@
-// Layer, group, batch and RMS normalization. They differ in the dimensions that the statistics cover and in those
-// that the parameters follow. Statistics keep their reduced dimensions until they are returned.
+// Layer, group, batch, RMS and weight normalization. They differ in the dimensions that the statistics cover and in
+// those that the parameters follow. Statistics keep their reduced dimensions until they are returned.
 #include "lowering/maths.h"
 
 namespace lazuli::lowering {
@@ -121,6 +121,20 @@ LOWER("native_batch_norm_backward",
         Value gain = scaled(rstd, per_channel(weight, x));
         return gradients(training ? input_gradient(grad, normal, gain, dims) : grad * gain, grad, normal, dims);
       });
+
+LOWER("_weight_norm_interface", [](V direction, V gain, int64_t dim) {
+  Value v = widen(direction);
+  Value norm = sqrt(sum(square(v), other_dims(v.rank(), {dim}), true));
+  return Values{v * (along(gain, v, dim) / norm), as_result(norm, 1)};
+});
+
+LOWER("_weight_norm_interface_backward", [](V grad_output, V direction, V gain, V saved_norm, int64_t dim) {
+  Value grad = widen(grad_output);
+  Value norm = along(saved_norm, grad, dim);
+  Value unit = widen(direction) / norm;
+  Value grad_gain = sum(grad * unit, other_dims(grad.rank(), {dim}), true);
+  return Values{(grad - unit * grad_gain) * (along(gain, grad, dim) / norm), as_result(grad_gain, 1)};
+});
 
 }  // namespace
 }  // namespace lazuli::lowering
