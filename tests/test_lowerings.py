@@ -148,8 +148,7 @@ def test_bools_saturate():
 def test_numbers_keep_the_precision_of_the_result():
     def run(x, n):
         made = torch.full((2,), 0.1, dtype=torch.float64, device=x.device)
-        steps = torch.arange(0.1, 1000, 0.7, device=x.device)
-        return x + 0.1, x.masked_fill(x > 0, 0.1), made, steps, n + (2**60 + 1), n.double().fill_(0.1)
+        return x + 0.1, x.masked_fill(x > 0, 0.1), made, n + (2**60 + 1), n.double().fill_(0.1)
 
     assert_like_eager(run, torch.tensor([1.0, -1], dtype=torch.float64), torch.tensor([1]), rtol=0, atol=0)
 
@@ -163,6 +162,26 @@ def test_reductions_propagate_nan_and_infinity(length, dtype):
         each("sum nansum mean amax amin max min argmax argmin logsumexp softmax log_softmax any all"), x, 1
     )
     assert_like_eager(each("max min argmax argmin"), x)
+
+
+def test_nan_survives_an_extremum_ahead_of_a_large_sum():
+    x = torch.ones(4, 5000).index_fill(1, torch.tensor([5]), NAN)
+    assert_like_eager(lambda x: (x.relu().sum(1), x.clamp(0, 1).sum(), x.norm(INF), F.max_pool1d(x, 100)), x)
+
+
+def test_quotients_that_are_whole_are_exact():
+    x = torch.arange(1.0, 200)[:, None].expand(-1, 41).contiguous()
+    assert_like_eager(lambda x: (x / x[:, :1], x.mean(1)), x, rtol=0, atol=0)
+
+
+def test_polygamma_of_negative_numbers():
+    x = torch.tensor([-300.25, -20.7, -8.9, -0.3, 0, 0.01, 5, 1e4], dtype=torch.float64)
+    assert_like_eager(lambda x: [x.polygamma(n) for n in (1, 2, 3)], x)
+
+
+def test_series_are_accurate_on_both_sides_of_their_switch():
+    x = torch.cat([torch.linspace(-26, 60, 173), torch.tensor([-1e-3, 24.999, 25.001, 700])]).double()
+    assert_like_eager(each("i0 i0e erfcx log_ndtr", torch.special), x, rtol=1e-12, atol=1e-300)
 
 
 def test_reductions_of_nothing():

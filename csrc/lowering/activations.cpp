@@ -73,6 +73,11 @@ LOWER_POINTWISE("hardswish", [](V x) { return x * clamp(x + 3, 0, 6) / 6; });
 LOWER_POINTWISE("hardswish_backward",
                 [](V grad, V x) { return where(x <= -3, 0, where(x < 3, grad * (x / 3 + 0.5), grad)); });
 
+LOWER_POINTWISE("hardshrink", [](V x, double limit) { return where(abs(x) <= limit, 0, x); });
+LOWER_POINTWISE("softshrink", [](V x, double limit) { return x - clamp(x, -limit, limit); });
+LOWER_POINTWISE("hardshrink_backward softshrink_backward",
+                [](V grad, V x, double limit) { return where(abs(x) <= limit, 0, grad); });
+
 LOWER("_softmax", [](V x, int64_t dim) { return Softmax(widen(x), wrap_dims({dim}, x.rank())).probabilities(); });
 LOWER("_safe_softmax",
       [](V x, int64_t dim) { return Softmax::safe(promote(x), wrap_dims({dim}, x.rank())).probabilities(); });

@@ -11,7 +11,7 @@ LOWER_POINTWISE("add.Tensor add.Scalar", [](V a, V b, V alpha) { return a + scal
 LOWER_POINTWISE("sub.Tensor sub.Scalar", [](V a, V b, V alpha) { return a - scaled(b, alpha); });
 LOWER_POINTWISE("rsub.Tensor rsub.Scalar", [](V a, V b, V alpha) { return b - scaled(a, alpha); });
 LOWER_POINTWISE("mul.Tensor mul.Scalar", [](V a, V b) { return a * b; });
-LOWER_POINTWISE("div.Tensor div.Scalar", [](V a, V b) { return a / b; });
+LOWER_POINTWISE("div.Tensor div.Scalar", [](V a, V b) { return divide(a, b); });
 LOWER_POINTWISE("addcmul", [](V x, V a, V b, V value) { return x + value * a * b; });
 LOWER_POINTWISE("addcdiv", [](V x, V a, V b, V value) { return x + value * a / b; });
 LOWER_POINTWISE("lerp.Scalar lerp.Tensor", lerp);
@@ -31,16 +31,16 @@ Value floor_divide(V a, V b) {
   Value excess = convert(rounded_up(rest, b), a.dtype());
   if (is_integer(a.dtype())) return a / b - excess;
   // As in Python. The floor of `a / b` would be off by one where that quotient rounds up to an integer.
-  Value quotient = (a - rest) / b - excess;
+  Value quotient = divide(a - rest, b) - excess;
   Value nearest = where(quotient - floor(quotient) > 0.5, floor(quotient) + 1, floor(quotient));
   return where(b == 0, a / b, where(quotient == 0, copysign(quotient, a / b), nearest));
 }
 
 LOWER_POINTWISE("floor_divide floor_divide.Scalar", floor_divide);
 LOWER_POINTWISE("div.Tensor_mode div.Scalar_mode", [](V a, V b, std::optional<std::string_view> mode) {
-  if (!mode) return a / b;
+  if (!mode) return divide(a, b);
   if (mode == "floor") return floor_divide(a, b);
-  Value quotient = a / divisor(b);
+  Value quotient = divide(a, divisor(b));
   // Eager rounds a low-precision quotient before it truncates, unless the divisor is a single number.
   return trunc(b.numel() == 1 ? quotient : promote(quotient));
 });
@@ -90,8 +90,6 @@ LOWER_POINTWISE("xlogy.Tensor xlogy.Scalar_Self xlogy.Scalar_Other",
                 [](V x, V y) { return times_logarithm(x, y, log(y)); });
 LOWER_POINTWISE("special_xlog1py special_xlog1py.self_scalar special_xlog1py.other_scalar",
                 [](V x, V y) { return times_logarithm(x, y, log1p(y)); });
-LOWER_POINTWISE("special_zeta special_zeta.self_scalar special_zeta.other_scalar",
-                [](V x, V q) { return binary("chlo.zeta", x, q); });
 LOWER_COMPARISON("nextafter", [](V a, V b) { return binary("chlo.next_after", a, b); });
 LOWER("complex", [](V a, V b) { return complex(a, b); });
 LOWER("polar", [](V radius, V angle) { return complex(radius * cos(angle), radius * sin(angle)); });
@@ -131,8 +129,12 @@ LOWER_POINTWISE("clamp clamp.Tensor", [](V x, const OptionalValue& low, const Op
 LOWER("where.self", [](V condition, V a, V b) {
   return where(condition, convert(a, result_type().dtype), convert(b, result_type().dtype));
 });
-LOWER("masked_fill.Scalar masked_fill.Tensor",
-      [](V x, V mask, V value) { return where(mask, convert(value, x.dtype()), x); });
+LOWER("masked_fill.Scalar masked_fill.Tensor", [](V x, V mask, V value) {
+  if (is_complex(value.dtype()) && !is_complex(x.dtype())) {
+    check(imag(value) == 0, "a complex value cannot be converted to a real type without overflow");
+  }
+  return where(mask, convert(value, x.dtype()), x);
+});
 
 }  // namespace
 }  // namespace lazuli::lowering

@@ -6,7 +6,7 @@ namespace {
 
 Value filled(V value) { return broadcast_to(convert(value, result_type().dtype), result_type().shape); }
 
-LOWER("zero zeros", [] { return full(result_type(), 0); });
+LOWER("zero zeros _efficientzerotensor", [] { return full(result_type(), 0); });
 LOWER("ones", [] { return full(result_type(), 1); });
 LOWER("scalar_tensor", filled);
 LOWER("full", [](const Ints& /*size*/, V value) { return filled(value); });

@@ -33,6 +33,10 @@ inline Value sign(const Value& x) { return convert(x > 0, x.dtype()) - convert(x
 inline Value trunc(const Value& x) { return is_floating(x.dtype()) ? where(x < 0, ceil(x), floor(x)) : x; }
 inline Value log_sigmoid(const Value& x) { return min(x, 0) - log1p(exp(-abs(x))); }
 
+/// Rounded as eager's is, so that 49 / 49 is 1. XLA would multiply by the reciprocal of a divisor that is broadcast,
+/// and cannot once the divisor depends on the dividend.
+inline Value divide(const Value& a, Operand b) { return is_floating(a.dtype()) ? a / where(is_nan(a), a, b) : a / b; }
+
 /// Exact at both ends.
 inline Value lerp(const Value& start, const Value& end, const Value& weight) {
   Value is_near_start = abs(weight) < 0.5;
@@ -47,7 +51,7 @@ inline Value sign_bit(const Value& x) {
 
 inline int64_t count(const Value& x, const Ints& dims) { return product(pick(x.shape(), dims)); }
 inline Value mean(const Value& x, const Ints& dims, bool keepdim = false) {
-  return sum(x, dims, keepdim) / count(x, dims);
+  return divide(sum(x, dims, keepdim), count(x, dims));
 }
 
 /// The parts of a softmax, which is `exponentials / total`. All keep the reduced dimensions.

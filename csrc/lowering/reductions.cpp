@@ -36,12 +36,20 @@ LOWER("any.dims", [](V x, Dims dims, bool keepdim) { return amax(truth(x), liste
 LOWER("all.dims", [](V x, Dims dims, bool keepdim) { return amin(truth(x), listed_or_all(dims, x), keepdim); });
 LOWER("count_nonzero.dim_IntList", [](V x, Dims dims) { return sum(promote(truth(x)), reduced_dims(dims, x.rank())); });
 
-LOWER("max", [](V x) { return amax(x, all_dims(x)); });
-LOWER("min", [](V x) { return amin(x, all_dims(x)); });
-LOWER("amax", [](V x, Dims dims, bool keepdim) { return amax(x, reduced_dims(dims, x.rank()), keepdim); });
-LOWER("amin", [](V x, Dims dims, bool keepdim) { return amin(x, reduced_dims(dims, x.rank()), keepdim); });
+// XLA's CPU backend drops NaN from the maximum of many elements.
+Value or_nan(V extremum, V x, const Ints& dims, bool keepdim) {
+  if (!is_floating(x.dtype())) return extremum;
+  return where(amax(is_nan(x), dims, keepdim), std::numeric_limits<double>::quiet_NaN(), extremum);
+}
+Value greatest(V x, const Ints& dims, bool keepdim) { return or_nan(amax(x, dims, keepdim), x, dims, keepdim); }
+Value least(V x, const Ints& dims, bool keepdim) { return or_nan(amin(x, dims, keepdim), x, dims, keepdim); }
+
+LOWER("max", [](V x) { return greatest(x, all_dims(x), false); });
+LOWER("min", [](V x) { return least(x, all_dims(x), false); });
+LOWER("amax", [](V x, Dims dims, bool keepdim) { return greatest(x, reduced_dims(dims, x.rank()), keepdim); });
+LOWER("amin", [](V x, Dims dims, bool keepdim) { return least(x, reduced_dims(dims, x.rank()), keepdim); });
 LOWER("aminmax", [](V x, std::optional<int64_t> dim, bool keepdim) {
-  return Values{amin(x, one_or_all(dim, x), keepdim), amax(x, one_or_all(dim, x), keepdim)};
+  return Values{least(x, one_or_all(dim, x), keepdim), greatest(x, one_or_all(dim, x), keepdim)};
 });
 
 // The greatest or least element and its index, along `dim` or in the flattened tensor. NaN wins, then the first.
@@ -94,7 +102,7 @@ Value vector_norm(V tensor, OptionalDouble order, Dims listed, bool keepdim) {
   if (p == 0) return sum(convert(x != 0, x.dtype()), dims, keepdim);
   if (p == 1 || count(x, dims) <= 1) return sum(abs(x), dims, keepdim);
   if (p == 2) return sqrt(sum(square(x), dims, keepdim));
-  if (std::isinf(p)) return p > 0 ? amax(abs(x), dims, keepdim) : amin(abs(x), dims, keepdim);
+  if (std::isinf(p)) return p > 0 ? greatest(abs(x), dims, keepdim) : least(abs(x), dims, keepdim);
   return pow(sum(pow(abs(x), p), dims, keepdim), 1 / p);
 }
 
@@ -104,8 +112,8 @@ LOWER("norm.Scalar norm.ScalarOpt_dtype", [](V x, OptionalDouble order) { return
 LOWER("logsumexp", [](V tensor, Dims listed) {
   Value x = promote(tensor);
   Ints dims = reduced_dims(listed, x.rank());
-  Value greatest = amax(real(x), dims, true);
-  Value shift = convert(where(is_inf(greatest), 0, greatest), x.dtype());
+  Value peak = amax(real(x), dims, true);
+  Value shift = convert(where(is_inf(peak), 0, peak), x.dtype());
   return reshape(Softmax(x, dims, shift).logsumexp(), result_type().shape);
 });
 

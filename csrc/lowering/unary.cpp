@@ -1,4 +1,4 @@
-// Functions of one tensor: copies, rounding, elementary and special functions, and the parts of complex numbers.
+// Functions of one tensor: copies, rounding, elementary functions, and the parts of complex numbers.
 #include "lowering/maths.h"
 
 namespace lazuli::lowering {
@@ -78,24 +78,12 @@ LOWER_POINTWISE("tan", [](V x) { return unary("stablehlo.tan", x); });
 LOWER_POINTWISE("asin", [](V x) { return unary("chlo.asin", x); });
 LOWER_POINTWISE("acos", [](V x) { return unary("chlo.acos", x); });
 LOWER_POINTWISE("atan", [](V x) { return unary("chlo.atan", x); });
-LOWER_POINTWISE("sinh", [](V x) { return unary("chlo.sinh", x); });
-LOWER_POINTWISE("cosh", [](V x) { return unary("chlo.cosh", x); });
+LOWER_POINTWISE("sinh", [](V x) { return (expm1(x) - expm1(-x)) / 2; });
+LOWER_POINTWISE("cosh", [](V x) { return (exp(x) + exp(-x)) / 2; });
 LOWER_POINTWISE("tanh", tanh);
 LOWER_POINTWISE("asinh", [](V x) { return unary("chlo.asinh", x); });
 LOWER_POINTWISE("acosh", [](V x) { return unary("chlo.acosh", x); });
 LOWER_POINTWISE("atanh", [](V x) { return unary("chlo.atanh", x); });
-
-Value digamma(V x) { return where(x == 0, -1 / x, unary("chlo.digamma", x)); }
-Value bessel_i1e(V x) { return unary("chlo.bessel_i1e", x); }
-
-LOWER_POINTWISE("erf", erf);
-LOWER_POINTWISE("erfc", [](V x) { return unary("chlo.erfc", x); });
-LOWER_POINTWISE("erfinv", [](V x) { return unary("chlo.erf_inv", x); });
-LOWER_POINTWISE("lgamma", [](V x) { return unary("chlo.lgamma", x); });
-LOWER_POINTWISE("digamma", digamma);
-LOWER_POINTWISE("polygamma", [](int64_t n, V x) { return n == 0 ? digamma(x) : binary("chlo.polygamma", n, x); });
-LOWER_POINTWISE("special_i1e", bessel_i1e);
-LOWER_POINTWISE("special_i1 special_modified_bessel_i1", [](V x) { return bessel_i1e(x) * exp(abs(x)); });
 
 LOWER("_conj_physical", conj);
 LOWER("angle", [](V x) {

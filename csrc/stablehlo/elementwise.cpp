@@ -40,6 +40,14 @@ Value compare(std::string_view direction, Operand a, Operand b) {
               "comparison_direction = #stablehlo<comparison_direction " + std::string(direction) + '>');
 }
 
+// XLA's CPU backend drops NaN where it hands a maximum to its vector library, as it does ahead of a large reduction.
+Value extremum(std::string_view op, Operand a, Operand b) {
+  Value x = a.beside(b);
+  Value y = b.beside(a);
+  Value result = binary(op, x, y);
+  return is_floating(x.dtype()) ? where(is_nan(x), x, where(is_nan(y), y, result)) : result;
+}
+
 Value to_real(std::string_view op, const Value& x) { return emit(op, {x}, {real_dtype(x.dtype()), x.shape()}); }
 
 }  // namespace
@@ -135,8 +143,8 @@ Value operator>=(Operand a, Operand b) { return compare("GE", a, b); }
 Value operator-(const Value& x) { return unary("stablehlo.negate", x); }
 Value operator~(const Value& x) { return unary("stablehlo.not", x); }
 
-Value max(Operand a, Operand b) { return binary("stablehlo.maximum", a, b); }
-Value min(Operand a, Operand b) { return binary("stablehlo.minimum", a, b); }
+Value max(Operand a, Operand b) { return extremum("stablehlo.maximum", a, b); }
+Value min(Operand a, Operand b) { return extremum("stablehlo.minimum", a, b); }
 Value clamp(const Value& x, Operand low, Operand high) { return min(max(x, low), high); }
 Value pow(Operand a, Operand b) { return binary("stablehlo.power", a, b); }
 Value atan2(Operand a, Operand b) { return binary("stablehlo.atan2", a, b); }

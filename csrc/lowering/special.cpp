@@ -1,0 +1,121 @@
+// Special functions: error, gamma, zeta and Bessel functions, and orthogonal polynomials.
+#include "lowering/maths.h"
+
+namespace lazuli::lowering {
+namespace {
+
+using std::numbers::pi;
+
+// Beyond this, the asymptotic series below are accurate in float64.
+constexpr double kAsymptotic = 25;
+
+// The series that starts at 1, and whose kth term is the one before times `z * ratio(k)`.
+Value series(V z, int terms, double (*ratio)(double)) {
+  Value total = constant(z.dtype(), 1);
+  for (int k = terms; k > 0; --k) total = 1 + total * (z * ratio(k));
+  return total;
+}
+
+// exp(x ** 2) * erfc(x)
+Value erfcx(V argument) {
+  Value x = convert(argument, DType::F64);
+  Value far = series(1 / square(x), 8, [](double k) { return 0.5 - k; }) / (x * std::sqrt(pi));
+  return where(x > kAsymptotic, far, exp(square(x)) * unary("chlo.erfc", x));
+}
+
+LOWER_POINTWISE("erf", erf);
+LOWER_POINTWISE("erfc", [](V x) { return unary("chlo.erfc", x); });
+LOWER_POINTWISE("erfinv", [](V x) { return unary("chlo.erf_inv", x); });
+LOWER_POINTWISE("special_erfcx", erfcx);
+LOWER_POINTWISE("special_log_ndtr", [](V x) {
+  Value t = convert(x, DType::F64) / std::numbers::sqrt2;
+  Value scaled_tail = erfcx(abs(t)) / 2;
+  return where(t < 0, log(scaled_tail) - square(t), log1p(-scaled_tail * exp(-square(t))));
+});
+
+// Hurwitz's, the sum of `(q + k) ** -s` over k >= 0. XLA's series is accurate only for a positive `q`, so the terms
+// that have a negative base are summed apart, as the difference of two series.
+Value zeta(V exponent, V offset) {
+  Values operands = broadcast_all({convert(exponent, DType::F64), convert(offset, DType::F64)});
+  V s = operands[0];
+  V q = operands[1];
+  Value is_split = (q < 0) & (q != floor(q)) & (s == floor(s)) & (s > 1);
+  Value fraction = q - floor(q);
+  Value sums = binary("chlo.zeta", s, stack({where(is_split, fraction, q), 1 - fraction, 1 - q}, 0));
+  auto part = [&](int64_t i) { return reshape(slice(sums, 0, i, i + 1), q.shape()); };
+  return where(is_split, part(0) + pow(-1, s) * (part(1) - part(2)), part(0));
+}
+
+LOWER_POINTWISE("special_zeta special_zeta.self_scalar special_zeta.other_scalar",
+                [](V s, V q) { return where((s > 1) & (q <= 0) & (q == floor(q)), highest(DType::F64), zeta(s, q)); });
+
+Value digamma(V x) { return where(x == 0, -1 / x, unary("chlo.digamma", x)); }
+
+LOWER_POINTWISE("lgamma", [](V x) { return unary("chlo.lgamma", x); });
+LOWER_POINTWISE("digamma", digamma);
+LOWER_POINTWISE("polygamma", [](int64_t n, V x) {
+  if (n == 0) return digamma(x);
+  Value total = where((x <= 0) & (x == floor(x)), highest(DType::F64), zeta(constant(DType::F64, n + 1), x));
+  return (n % 2 == 0 ? -1 : 1) * std::tgamma(static_cast<double>(n + 1)) * total;
+});
+
+// exp(-|x|) * I0(x)
+Value bessel_i0e(V argument) {
+  Value x = abs(convert(argument, DType::F64));
+  Value near = series(square(x), 45, [](double k) { return 0.25 / (k * k); }) * exp(-x);
+  Value far = series(1 / x, 18, [](double k) { return (2 * k - 1) * (2 * k - 1) / (8 * k); }) * rsqrt(2 * pi * x);
+  return where(x > kAsymptotic, far, near);
+}
+Value bessel_i1e(V x) { return unary("chlo.bessel_i1e", x); }
+
+LOWER_POINTWISE("special_i0e", bessel_i0e);
+LOWER_POINTWISE("i0 special_modified_bessel_i0", [](V x) { return bessel_i0e(x) * exp(abs(convert(x, DType::F64))); });
+LOWER_POINTWISE("special_i1e", bessel_i1e);
+LOWER_POINTWISE("special_i1 special_modified_bessel_i1", [](V x) { return bessel_i1e(x) * exp(abs(x)); });
+LOWER_POINTWISE("special_spherical_bessel_j0", [](V x) { return where(x == 0, 1, where(is_inf(x), 0, sin(x) / x)); });
+
+// The polynomial of degree `n` in a family that starts 1, `first`, and goes on with `next(k, p[k], p[k - 1])`.
+// It is 0 for a negative degree.
+Value polynomial(V n, V first, const std::function<Value(V, V, V)>& next) {
+  Value degree = convert(where(abs(n) < 0x1p63, n, -1), DType::I64);
+  Value last = amax(degree, range(0, degree.rank()));
+  Type type{first.dtype(), result_type().shape};
+  auto advance = [&](const Values& state) {
+    V k = state[0];
+    return Values{k + 1, where(k < degree, next(convert(k, type.dtype), state[1], state[2]), state[1]), state[1]};
+  };
+  Values end = while_loop(
+      {constant(DType::I64, 1), broadcast_to(first, type.shape), full(type, 1)},
+      [&](const Values& state) { return state[0] < last; }, advance);
+  return where(degree > 0, end[1], convert(degree == 0, type.dtype));
+}
+
+// The four kinds differ in their polynomial of degree one, `Slope * x + Offset`. A shifted one lives on [0, 1].
+template <int Slope, int Offset, bool Shifted = false>
+Value chebyshev(V argument, V n) {
+  Value x = Shifted ? 2 * argument - 1 : argument;
+  return polynomial(n, Slope * x + Offset, [&](V /*k*/, V p, V before) { return 2 * x * p - before; });
+}
+
+LOWER_POINTWISE("special_chebyshev_polynomial_t", chebyshev<1, 0>);
+LOWER_POINTWISE("special_chebyshev_polynomial_u", chebyshev<2, 0>);
+LOWER_POINTWISE("special_chebyshev_polynomial_v", chebyshev<2, -1>);
+LOWER_POINTWISE("special_chebyshev_polynomial_w", chebyshev<2, 1>);
+LOWER_POINTWISE("special_shifted_chebyshev_polynomial_t", chebyshev<1, 0, true>);
+LOWER_POINTWISE("special_shifted_chebyshev_polynomial_u", chebyshev<2, 0, true>);
+LOWER_POINTWISE("special_shifted_chebyshev_polynomial_v", chebyshev<2, -1, true>);
+LOWER_POINTWISE("special_shifted_chebyshev_polynomial_w", chebyshev<2, 1, true>);
+LOWER_POINTWISE("special_hermite_polynomial_h", [](V x, V n) {
+  return polynomial(n, 2 * x, [&](V k, V p, V before) { return 2 * (x * p - k * before); });
+});
+LOWER_POINTWISE("special_hermite_polynomial_he",
+                [](V x, V n) { return polynomial(n, x, [&](V k, V p, V before) { return x * p - k * before; }); });
+LOWER_POINTWISE("special_laguerre_polynomial_l", [](V x, V n) {
+  return polynomial(n, 1 - x, [&](V k, V p, V before) { return ((2 * k + 1 - x) * p - k * before) / (k + 1); });
+});
+LOWER_POINTWISE("special_legendre_polynomial_p", [](V x, V n) {
+  return polynomial(n, x, [&](V k, V p, V before) { return ((2 * k + 1) * x * p - k * before) / (k + 1); });
+});
+
+}  // namespace
+}  // namespace lazuli::lowering
