@@ -5,6 +5,9 @@
 #include <ATen/ops/empty.h>
 #include <c10/util/ScopeExit.h>
 
+#include <map>
+
+#include "device/clean_state.h"
 #include "graph/executor.h"
 
 namespace lazuli {
@@ -110,6 +113,28 @@ bool shape_depends_on_data(const Operator& op, Arguments arguments) {
 }  // namespace
 
 bool inferring_shapes() { return shapes_only; }
+
+void rehearse_mutation(const Operator& op, Arguments arguments, Arguments twin_arguments) {
+  int64_t stored = 0;
+  for (const c10::IValue& argument : arguments) {
+    for_each_tensor(argument,
+                    [&](const at::Tensor& t) { stored += static_cast<int64_t>(t.storage().nbytes() / t.itemsize()); });
+  }
+  if (!can_rehearse(op) || stored > kRehearsedElements) return;
+  CleanState clean;
+  std::map<c10::StorageImpl*, at::Tensor> storages;
+  auto aliased_zeros = [&](const at::Tensor& t) {
+    at::Tensor& bytes = storages[t.storage().unsafeGetStorageImpl()];
+    if (!bytes.defined()) bytes = at::empty({static_cast<int64_t>(t.storage().nbytes())}, at::kByte).zero_();
+    return at::empty({0}, t.scalar_type()).set_(bytes.storage(), t.storage_offset(), t.sizes(), t.strides());
+  };
+  try {
+    run_on_cpu(Operator::of(*op.twin), twin_arguments, aliased_zeros);
+  } catch (const c10::Error&) {
+    return;  // Zeros do not suit this op.
+  }
+  run_on_cpu(op, arguments, aliased_zeros);
+}
 
 Inferred infer(const Operator& op, Arguments arguments) {
   if (shape_depends_on_data(op, arguments)) return {std::nullopt, false};

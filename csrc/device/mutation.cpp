@@ -45,18 +45,32 @@ Stack twin_arguments(const Operator& op, Arguments arguments) {
   return stack;
 }
 
+// Ops differ in whether they cast to `out`, and in whether they may write what they read. Eager settles such cases.
+bool is_doubtful(const Operator& op, const c10::IValue& target, const c10::IValue& result, Arguments arguments) {
+  if (!target.isTensor() || !result.isTensor() || !result.toTensor().defined()) return false;
+  const at::Tensor& written = target.toTensor();
+  bool doubtful = op.schema().arguments().back().is_out() && written.dtype() != result.toTensor().dtype();
+  for (const c10::IValue& argument : arguments) {
+    if (&argument == &target) continue;
+    for_each_tensor(argument, [&](const at::Tensor& read) {
+      doubtful |= read.is_alias_of(written) && !op.handle.hasTag(at::Tag::pointwise);
+    });
+  }
+  return doubtful;
+}
+
 void store(const Operator& op, const at::Tensor& target, const at::Tensor& result, bool is_out, Arguments arguments) {
   TORCH_CHECK(target.is_xla(), "Expected all tensors to be on the same device, but ", op.name,
               " writes to a tensor on ", target.device(), " and reads from xla:0");
   TORCH_CHECK(c10::canCast(result.scalar_type(), target.scalar_type()), op.name, ": result type ", result.scalar_type(),
               " can't be cast to the desired output type ", target.scalar_type());
+  check_overlap(op, target, arguments);
   if (target.sizes() != result.sizes()) {
     TORCH_CHECK(is_out, op.name, ": output with shape ", target.sizes(), " doesn't match the broadcast shape ",
                 result.sizes());
     at::native::resize_output(target, result.sizes());
     target.unsafeGetTensorImpl()->set_sizes_and_strides(result.sizes(), result.strides());
   }
-  check_overlap(op, target, arguments);
   assign(target, result);
 }
 
@@ -81,6 +95,7 @@ void record_mutation(const Operator& op, Stack& stack) {
     for (size_t i = 0; i < op.written.size(); ++i) {
       const c10::IValue& target = arguments[op.written[i]];
       const c10::IValue& result = results[first + i];
+      if (is_doubtful(op, target, result, arguments)) rehearse_mutation(op, arguments, twin_arguments(op, arguments));
       Arguments targets = target.isList() ? target.toListRef() : Arguments(target);
       Arguments values = result.isList() ? result.toListRef() : Arguments(result);
       TORCH_CHECK(targets.size() == values.size(), op.name, " expected ", values.size(),

@@ -52,11 +52,12 @@ void find_twin(Operator& op) {
   std::string base = op.name;
   if (base.starts_with("aten::__i")) base.erase(8, 1);
   if (base.ends_with('_') && !base.ends_with("__")) base.pop_back();
+  if (base == "aten::conj_physical") base = "aten::_conj_physical";
   for (const std::string& name : {base, base + "_functional"}) {
     auto [begin, end] = overloads().equal_range(name);
     for (auto entry = begin; entry != end; ++entry) {
       std::optional<c10::OperatorHandle> candidate = c10::Dispatcher::singleton().findSchema(entry->second);
-      if (!candidate || !is_recorded(*candidate)) continue;
+      if (!candidate || !(is_recorded(*candidate) || candidate->hasTag(at::Tag::view_copy))) continue;
       if (auto positions = match(op.schema(), candidate->schema())) {
         op.twin = candidate;
         op.twin_arguments = *positions;
@@ -86,6 +87,8 @@ Operator::Operator(const c10::OperatorHandle& handle)
     if (arguments[i].name() == "generator") generator_argument = i;
     if (arguments[i].name() == "device") device_argument = i;
   }
+  // In the order of the functional form's results.
+  std::ranges::stable_partition(written, [&](size_t i) { return arguments[i].is_out(); });
   if (!written.empty()) find_twin(*this);
 }
 
