@@ -89,9 +89,10 @@ def draw_batches(tokens: list[int], steps: int, batch_size: int, length: int) ->
     return windows[torch.randint(len(windows), (steps, batch_size))]
 
 
-def counted(prefix: str) -> str:
-    names = [name.removeprefix(prefix) for name in metrics.counter_names() if name.startswith(prefix)]
-    return ", ".join(names) or "none"
+def counted(*prefixes: str) -> str:
+    """List the counters that begin with any of the prefixes, without it."""
+    names = {name.removeprefix(p) for name in metrics.counter_names() for p in prefixes if name.startswith(p)}
+    return ", ".join(sorted(names)) or "none"
 
 
 def report(history: History, eager: History | None, autocast: bool) -> None:
@@ -106,7 +107,7 @@ def report(history: History, eager: History | None, autocast: bool) -> None:
             rows["Step time"] += f"; eager takes {eager.step_seconds() * 1e3:.1f} ms in float32 (speed: {speed:.2f}x)"
     compiles, nanoseconds, _ = metrics.metric_data("CompileTime") or (0, 0, ())
     rows["Compiles"] = f"{compiles}, in {nanoseconds / 1e9:.1f} s"
-    rows["Composites"] = counted("Composite::composite.")
+    rows["Composites"] = counted("Composite::composite.", "Kernel::composite.")  # A kernel replaces a composite.
     rows["Kernels"] = counted("Kernel::composite.")
     rows["Fallbacks"] = counted("aten::")
     for label, text in rows.items():

@@ -72,7 +72,7 @@ def test_the_small_model_trains_reports_and_saves(tmp_path, capsys):
     assert own == pytest.approx(eager, abs=1e-3)
     assert "eager takes" in report["Step time"]
     assert int(report["Compiles"].partition(",")[0]) <= 3
-    assert {"layer_norm", "layer_norm_backward"} <= set(f"{report['Composites']}, {report['Kernels']}".split(", "))
+    assert {"layer_norm", "layer_norm_backward"} <= set(report["Composites"].split(", "))
     assert report["Fallbacks"] == "none"
     assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path).config.vocab_size == 256
 
