@@ -1,8 +1,41 @@
-// An identity that XLA does not optimize across.
+#include "device/barrier.h"
+
+#include <ATen/core/grad_mode.h>
+#include <c10/util/ScopeExit.h>
+
+#include "device/clean_state.h"
 #include "device/whole_op.h"
+
+namespace torch::autograd {
+TORCH_API int get_current_graph_task_id();  // Its header would double this file's build time.
+}
 
 namespace lazuli {
 namespace {
+
+struct BackwardPass {
+  int id = -1;
+  uint64_t start = 0;
+  std::weak_ptr<graph::Datum> gradient;
+  hlo::Type gradient_type;
+};
+
+thread_local bool fencing = false;
+
+BackwardPass& current_pass() {
+  thread_local BackwardPass pass;
+  if (int id = torch::autograd::get_current_graph_task_id(); id != pass.id) {
+    pass.id = id;
+    pass.start = graph::next_sequence_number();
+  }
+  return pass;
+}
+
+bool is_pending_from_before(const at::Tensor& tensor, uint64_t start) {
+  DatumPtr datum = tensor.is_xla() && tensor.is_floating_point() ? read_storage(tensor) : nullptr;
+  std::lock_guard lock(graph::state_mutex());
+  return datum && datum->node && !datum->scope && datum->node->sequence < start;
+}
 
 Tensors barrier_meta(at::TensorList tensors) {
   Tensors results;
@@ -15,4 +48,37 @@ TORCH_LIBRARY_FRAGMENT(lazuli, m) {
 }
 
 }  // namespace
+
+bool in_backward_pass() {
+  return torch::autograd::get_current_graph_task_id() != -1 && !fencing && !graph::ActiveScope::current();
+}
+
+void fence_recomputation(std::span<c10::IValue> arguments) {
+  static const c10::OperatorHandle kBarrier = find_whole_op("lazuli::optimization_barrier");
+  BackwardPass& pass = current_pass();
+  if (!at::GradMode::is_enabled()) return;  // Autograd turns it off, and recomputation turns it on again.
+  for (c10::IValue& argument : arguments) {
+    if (!argument.isTensor() || !argument.toTensor().defined()) continue;
+    if (!is_pending_from_before(argument.toTensor(), pass.start)) continue;
+    Tensors operands{argument.toTensor()};
+    if (DatumPtr gradient = pass.gradient.lock()) {
+      operands.push_back(make_tensor(gradient, std::make_shared<Geometry>(Geometry::contiguous(pass.gradient_type))));
+    }
+    CleanState clean;
+    auto restore = c10::make_scope_exit([] { fencing = false; });
+    fencing = true;
+    argument = call_op(kBarrier, {operands})[0];
+  }
+}
+
+void note_gradient(const at::Tensor& result) {
+  if (at::GradMode::is_enabled() || !result.defined() || result.numel() == 0) return;
+  BackwardPass& pass = current_pass();
+  DatumPtr datum = read_storage(result);
+  if (datum->scope) return;
+  pass.gradient = datum;
+  pass.gradient_type.dtype = dtype_of(result.scalar_type());
+  pass.gradient_type.shape.assign(result.sizes().begin(), result.sizes().end());
+}
+
 }  // namespace lazuli

@@ -143,6 +143,5 @@ uint64_t resuming_seed() {
 }  // namespace lazuli
 
 namespace at {
-using XLAHooks = lazuli::Hooks;
-REGISTER_XLA_HOOKS(XLAHooks);
+C10_REGISTER_CLASS(XLAHooksRegistry, torch_xla::detail::XLAHooks, lazuli::Hooks)  // PyTorch asks for this name.
 }  // namespace at

@@ -190,7 +190,6 @@ void trace(Recipe& recipe, Arguments arguments, bool results_known, const std::f
 }
 
 bool decompose(Recipe& recipe, const Operator& op, Arguments arguments, bool results_known) {
-  if (!op.name.starts_with("aten::")) return false;
   // An op may call itself once, with arguments that it has put in order.
   if (std::ranges::count(decomposing, &op) > 1 || decomposing.size() == kMaxNesting) throw Rejected();
   decomposing.push_back(&op);
@@ -221,6 +220,7 @@ RecipePtr make_recipe(const Operator& op, Arguments arguments, bool with_numbers
   auto recipe = std::make_shared<Recipe>();
   recipe->op = op.name;
   recipe->composite = composite_name(op.name);
+  recipe->always_composite = !recipe->composite.starts_with("composite.");
   recipe->schema = std::make_shared<c10::FunctionSchema>(op.schema());
   recipe->promoted = promoted_dtype(op, arguments);
   auto finish = [&](Action action) {

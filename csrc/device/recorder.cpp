@@ -4,6 +4,7 @@
 
 #include <bit>
 
+#include "device/barrier.h"
 #include "device/fallback.h"
 #include "device/generator.h"
 #include "device/inference.h"
@@ -182,12 +183,15 @@ void record_call(const Operator& op, Stack& stack) {
   check_devices(op, arguments);
   if (!op.written.empty()) return record_mutation(op, stack);
 
+  bool backward = in_backward_pass();
+  if (backward) fence_recomputation(std::span(stack).last(count));
   RecipePtr recipe = find_recipe(op, arguments, op.lowering == nullptr);
   if (recipe->action == Action::AskWithNumbers) recipe = find_recipe(op, arguments, true);
   if (recipe->action == Action::Cut) return cut_and_run_on_cpu(op, stack);
-  if (recipe->fallback) report_fallback(op);
+  if (recipe->fallback && graph::settings()->kernels_for(*recipe).empty()) report_fallback(op);
   if (graph::should_launch_before(*recipe)) graph::launch_pending();
   auto results = record_recipe(recipe, read_operands(op, *recipe, arguments));
+  if (backward && !results.empty()) note_gradient(results[0]);
   torch::jit::drop(stack, count);
   push_returns(*recipe, std::move(results), stack);
 }

@@ -71,7 +71,7 @@ Module emit_to_run(const Trace& trace, const std::vector<bool>& moving, const Se
   const Graph& graph = trace.graph;
   std::vector<Type> types = graph.input_types();
   std::vector<std::optional<size_t>> heirs = pair_donations(graph);
-  Emitter emitter(settings, false);
+  Emitter emitter(settings, Purpose::Run);
   hlo::Function main;
   Slots inputs(graph.inputs.size());
   int position = 0;
@@ -97,14 +97,18 @@ Module emit_to_run(const Trace& trace, const std::vector<bool>& moving, const Se
   return {emitter.module.finish(main.finish(results)), std::move(emitter.interface)};
 }
 
-std::string emit_portable(const Trace& trace, const std::vector<Type>& output_types) {
-  const Graph& graph = trace.graph;
+std::vector<Type> input_types(const Graph& graph, const std::vector<Type>& output_types) {
   std::vector<Type> types = graph.input_types();
   for (size_t i = 0; i < graph.outputs.size(); ++i) {
     if (graph.outputs[i] < 0) types[~graph.outputs[i]] = output_types[i];
   }
+  return types;
+}
+
+std::string emit_portable(const Trace& trace, const std::vector<Type>& types, Purpose purpose) {
+  const Graph& graph = trace.graph;
   std::shared_ptr<const Settings> current = settings();
-  Emitter emitter(*current, true);
+  Emitter emitter(*current, purpose);
   hlo::Function main;
   Slots inputs;
   for (size_t i = 0; i < types.size(); ++i) {

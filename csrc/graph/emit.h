@@ -4,6 +4,7 @@
 #include <map>
 
 #include "graph/graph.h"
+#include "graph/metrics.h"
 #include "graph/settings.h"
 
 namespace lazuli::graph {
@@ -11,15 +12,19 @@ namespace lazuli::graph {
 /// Numbers reach a program packed into one vector for each of these dtypes.
 inline constexpr std::array kNumberDTypes{DType::Bool, DType::I64, DType::F32, DType::F64, DType::C64, DType::C128};
 
+/// An op that only falls back is printed as a custom call of its name, and cannot be exported.
+enum class Purpose : uint8_t { Run, Print, Export, ExportInlined };
+
 /// What the executor must know about a module.
 struct Interface {
   struct Check {
+    /// A kernel's mismatch has a double's bits as its culprit.
+    enum class Kind : uint8_t { Index, Mismatch, Other };
     size_t step;
     std::string message;
-    bool is_index_error;
+    Kind kind;
   };
   struct HostCall {
-    std::string op;
     std::vector<size_t> steps;
     std::vector<int64_t> byte_offsets;
     HostFunction function;
@@ -32,8 +37,7 @@ struct Interface {
   std::vector<HostCall> host_calls;
   /// Positions among the arguments.
   std::vector<int> donated;
-  /// How often each kernel and composite is called, by counter name.
-  std::map<std::string, int64_t> calls;
+  Calls calls;
 };
 
 struct Module {
@@ -46,8 +50,10 @@ struct Module {
 Module emit_to_run(const Trace& trace, const std::vector<bool>& moving, const Settings& settings);
 
 /// A module for people and for export: no kernels, checks or donation, and numbers as constants. The arguments are
-/// the inputs that are not numbers, in order; `output_types` are those of the trace's outputs.
-std::string emit_portable(const Trace& trace, const std::vector<Type>& output_types);
+/// the inputs that are not numbers, in order.
+std::string emit_portable(const Trace& trace, const std::vector<Type>& input_types, Purpose purpose);
+/// The types of a graph's inputs, of which some may be nothing but outputs.
+std::vector<Type> input_types(const Graph& graph, const std::vector<Type>& output_types);
 
 /// The trace as ATen ops, one to a line.
 std::string describe(const Trace& trace);

@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "lowering/lowering.h"
-#include "runtime/host_call.h"
 
 namespace lazuli::graph {
 namespace {
@@ -80,13 +79,19 @@ std::string attributes_of(const Signature& signature, const Slots& operands) {
   return join(entries, std::identity());
 }
 
-std::string row_major_layouts(const hlo::Types& types) {
-  auto layout = [](const Type& type) {
-    hlo::Ints minor_to_major = hlo::range(0, type.rank());
-    std::ranges::reverse(minor_to_major);
-    return str("dense<", type.rank() == 0 ? "" : hlo::list(minor_to_major), "> : tensor<", type.rank(), "xindex>");
-  };
-  return '[' + join(types, layout) + ']';
+// StableHLO allows only ASCII words in a composite's name, so any other byte is spelled in hexadecimal.
+std::string legal_name(const std::string& name) {
+  constexpr std::string_view kHex = "0123456789ABCDEF";
+  auto is_letter = [](char c) { return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z'); };
+  std::string legal = is_letter(name.at(0)) ? "" : "x";
+  char escape = '_';  // The namespace may not even have a dollar sign.
+  for (char c : name) {
+    if (c == '.') escape = '$';
+    auto byte = static_cast<unsigned char>(c);
+    bool plain = is_letter(c) || (c >= '0' && c <= '9') || c == '_' || c == '.';
+    legal += plain ? std::string{c} : std::string{escape, kHex[byte / 16], kHex[byte % 16]};
+  }
+  return legal;
 }
 
 Slots emit_strided(const Signature& signature, const Slots& operands, const lowering::Offset& offset) {
@@ -115,7 +120,14 @@ Slot bake(const Number& number) {
 
 std::string spell(const Attribute& attribute) { return std::visit(Speller(), attribute); }
 
-Emitter::Emitter(const Settings& settings, bool portable) : settings_(settings), portable_(portable) {
+std::string describe_types(const Signature& signature) {
+  auto operand = [](const Geometry& geometry) { return geometry.type.brief(); };
+  auto result = [](const std::optional<Geometry>& geometry) { return geometry ? geometry->type.brief() : "None"; };
+  return '(' + join(std::span(signature.operands).first(signature.visible_operands), operand) + ") -> " +
+         join(signature.results, result);
+}
+
+Emitter::Emitter(const Settings& settings, Purpose purpose) : settings_(settings), purpose_(purpose) {
   hlo::product_precision = settings.matmul_precision;
   for (char& c : hlo::product_precision) c = static_cast<char>(std::toupper(c));
 }
@@ -123,6 +135,12 @@ Emitter::Emitter(const Settings& settings, bool portable) : settings_(settings),
 Slots Emitter::emit_graph(const Graph& graph, const Slots& inputs,
                           const std::function<lowering::Offset(size_t)>& offset_of) {
   auto nested = set_temporarily(depth_, depth_ + 1);
+  std::vector<char> used(graph.result_count);
+  for (const auto* ids : {&graph.operands, &graph.outputs}) {
+    for (int id : *ids) {
+      if (id >= 0) used[id] = 1;
+    }
+  }
   Slots results;
   auto gather = [&](std::span<const int> ids) {
     Slots slots;
@@ -134,30 +152,36 @@ Slots Emitter::emit_graph(const Graph& graph, const Slots& inputs,
     if (depth_ == 1) step_ = i;
     Function::current().set_location(location_of(step));
     lowering::Offset offset = offset_of ? offset_of(i) : step.offset;
-    for (Slot& result : emit_step(*step.signature, gather(graph.operands_of(step)), offset)) {
-      results.push_back(std::move(result));
-    }
+    Slots operands = gather(graph.operands_of(step));
+    Slots made = step.signature->view
+                     ? emit_strided(*step.signature, operands, offset)
+                     : emit_step(*step.signature, operands, std::span(used).subspan(step.first_result));
+    std::ranges::move(made, std::back_inserter(results));
   }
   return gather(graph.outputs);
 }
 
-Slots Emitter::emit_step(const Signature& signature, const Slots& operands, const lowering::Offset& offset) {
-  if (signature.view) return emit_strided(signature, operands, offset);
+Slots Emitter::emit_step(const Signature& signature, const Slots& operands, std::span<const char> used) {
   std::optional<Slots> results;
-  if (!portable_) {
-    for (const Kernel* kernel : settings_.kernels_for(signature)) {
-      if ((results = emit_kernel(*kernel, signature, operands))) break;
+  for (const Kernel* kernel :
+       purpose_ == Purpose::Run ? settings_.kernels_for(signature) : std::vector<const Kernel*>()) {
+    results = emit_kernel(*kernel, signature, operands);
+    if (results) break;
+  }
+  bool by_kernel = results.has_value();
+  if (!by_kernel && !settings_.is_composite(signature)) return emit_body(signature, operands);
+  if (!repeating_) ++interface.calls[{signature.composite, describe_types(signature), by_kernel}];
+
+  // Checks cannot leave a composite, so verifying the kernels inside one needs it inlined.
+  bool verifying = purpose_ == Purpose::Run && settings_.verify_kernels;
+  if (!by_kernel && (verifying || purpose_ == Purpose::ExportInlined)) return emit_body(signature, operands);
+  if (!by_kernel) results = emit_composite(signature, operands);
+  if (reports_checks() && (signature.checks || verifying)) {
+    auto repeating = set_temporarily(repeating_, true);
+    Slots expected = emit_body(signature, operands);  // Only the ops that the checks need survive.
+    for (size_t i = 0; verifying && i < expected.size(); ++i) {
+      if (used[i] != 0) verify(signature, i, (*results)[i].value, expected[i].value);
     }
-    if (results) count_call("Kernel::", signature);
-  }
-  if (!results && settings_.is_composite(signature)) {
-    results = emit_composite(signature, operands);
-    count_call("Composite::", signature);
-  }
-  if (!results) return emit_body(signature, operands);
-  if (signature.checks && !portable_ && !in_composite_) {
-    auto repeating = set_temporarily(only_for_checks_, true);
-    emit_body(signature, operands);  // Only the ops that the checks need survive.
   }
   return *results;
 }
@@ -165,16 +189,19 @@ Slots Emitter::emit_step(const Signature& signature, const Slots& operands, cons
 Slots Emitter::emit_body(const Signature& signature, const Slots& operands) {
   if (signature.decomposition) return spread(signature, values_of(emit_graph(*signature.decomposition, operands)));
   if (signature.fallback) {
-    TORCH_CHECK_NOT_IMPLEMENTED(!portable_, signature.op,
-                                " has no StableHLO form: it runs only as a fallback to PyTorch's CPU kernel");
-    return emit_kernel(*signature.fallback, signature, operands).value();
+    if (purpose_ == Purpose::Run) return emit_kernel(*signature.fallback, signature, operands).value();
+    TORCH_CHECK_NOT_IMPLEMENTED(purpose_ == Purpose::Print, signature.op,
+                                " cannot be exported: it has no lowering, and runs only as a fallback to the CPU");
+    return emit_named_call(signature.op, signature, operands);
   }
   lowering::Call call = make_call(signature, values_of(operands));
   Slots results;
   for (Value& value : lowering::run(*signature.lowering, call)) results.push_back({std::move(value)});
-  if (portable_ || in_composite_) return results;
+  if (!reports_checks()) return results;
   for (const lowering::Check& check : call.checks) {
-    interface.checks.push_back({step_, signature.op + ": " + check.message, check.is_index_error});
+    using Kind = Interface::Check::Kind;
+    interface.checks.push_back(
+        {step_, signature.op + ": " + check.message, check.is_index_error ? Kind::Index : Kind::Other});
     flags_.push_back(convert(check.failed, DType::I64));
     flags_.push_back(check.culprit);
   }
@@ -209,56 +236,10 @@ Slots Emitter::emit_composite(const Signature& signature, const Slots& operands)
     symbol = module.add_function(signature.composite, body.finish(results));
   }
   std::string text =
-      str("stablehlo.composite ", quote(signature.composite), ' ', names(passed), " {composite_attributes = {",
-          attributes_of(signature, operands), "}, decomposition = ", symbol, ", version = ", signature.version,
-          " : i32} : ", function_type(passed, types));
+      str("stablehlo.composite ", quote(legal_name(signature.composite)), ' ', names(passed),
+          " {composite_attributes = {", attributes_of(signature, operands), "}, decomposition = ", symbol,
+          ", version = ", signature.version, " : i32} : ", function_type(passed, types));
   return spread(signature, Function::current().emit_text(text, passed, types));
-}
-
-std::optional<Slots> Emitter::emit_kernel(const Kernel& kernel, const Signature& signature, const Slots& operands) {
-  std::vector<Geometry> offered;
-  for (size_t i = 0; i < signature.visible_operands; ++i) {
-    const Geometry& read = signature.operands[i];
-    offered.push_back(operands[i].origin ? operands[i].origin->view : Geometry::ordered(read.type, read.order()));
-  }
-  std::optional<Replacement> replacement = kernel.accept(signature, offered);
-  if (!replacement) return std::nullopt;
-
-  // Buffers are row-major, so each goes in and comes out transposed to its memory order. XLA cancels the transposes.
-  Values buffers;
-  Interface::HostCall call{signature.op, {}, {}, std::move(replacement->function)};
-  std::string identity = str(signature.id, ' ', &kernel);
-  for (size_t i = 0; i < offered.size(); ++i) {
-    const Geometry& wanted = replacement->operands[i];
-    const std::optional<Slot::Origin>& origin = operands[i].origin;
-    bool in_place = origin && wanted == origin->view;
-    buffers.push_back(in_place ? transpose(origin->storage, origin->layout.order())
-                               : transpose(operands[i].value, wanted.order()));
-    call.byte_offsets.push_back(in_place ? origin->offset * byte_size(wanted.type.dtype) : 0);
-    identity += str(hlo::list(wanted.strides), call.byte_offsets.back());
-  }
-  hlo::Types types;
-  for (const auto& result : replacement->results) {
-    if (result) types.push_back({result->type.dtype, hlo::pick(result->type.shape, result->order())});
-  }
-
-  auto [site, added] = sites_.try_emplace(identity, interface.host_calls.size());
-  if (added) interface.host_calls.push_back(std::move(call));
-  interface.host_calls[site->second].steps.push_back(step_);
-  std::string attributes = str("call_target_name = ", quote(runtime::kHostCallTarget),
-                               ", api_version = 4 : i32, backend_config = {site = ", site->second,
-                               " : i64}, operand_layouts = ", row_major_layouts(types_of(buffers)),
-                               ", result_layouts = ", row_major_layouts(types));
-  Slots results = spread(signature, Function::current().emit("stablehlo.custom_call", buffers, types, attributes));
-  for (size_t i = 0; i < results.size(); ++i) {
-    const auto& written = replacement->results[i];
-    if (written) results[i].value = transpose(results[i].value, hlo::inverse_permutation(written->order()));
-  }
-  return results;
-}
-
-void Emitter::count_call(const char* kind, const Signature& signature) {
-  if (!only_for_checks_) ++interface.calls[kind + signature.composite];
 }
 
 std::optional<Value> Emitter::check_flags() const {

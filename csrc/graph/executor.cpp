@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <bit>
 
 #include "graph/metrics.h"
 #include "graph/program.h"
@@ -75,9 +76,11 @@ void dispatch_host_call(int64_t site, std::span<const runtime::Bytes> operands,
 
 std::exception_ptr error_of(const Interface::Check& check, int64_t culprit) {
   std::string message = check.message;
-  c10::ReplaceAll(message, "{}", std::to_string(culprit));
+  using Kind = Interface::Check::Kind;
+  c10::ReplaceAll(message, "{}",
+                  check.kind == Kind::Mismatch ? hlo::str(std::bit_cast<double>(culprit)) : hlo::str(culprit));
   c10::SourceLocation here{__func__, __FILE__, __LINE__};
-  if (check.is_index_error) return std::make_exception_ptr(c10::IndexError(here, message));
+  if (check.kind == Kind::Index) return std::make_exception_ptr(c10::IndexError(here, message));
   return std::make_exception_ptr(c10::Error(here, message));
 }
 
@@ -152,7 +155,7 @@ void run(std::unique_lock<std::mutex> lock, std::vector<NodePtr> roots) {
     raise_failures(*run);
   }
   run.release()->last_result = results.back();
-  for (const auto& [counter, calls] : program.interface.calls) count(counter, calls);
+  count(program.interface.calls);
 
   lock.lock();
   for (size_t i = 0; i < trace.outputs.size(); ++i) {
@@ -212,13 +215,22 @@ void wait() {
   settle();
 }
 
-void download(const DatumPtr& datum, void* destination) {
+std::vector<runtime::BufferPtr> buffers_of(std::span<const DatumPtr> data) {
   Turn turn;
-  run_for({&datum, 1});
+  run_for(data);
   settle();
-  if (datum->loss) raise_loss(datum->loss);
+  std::vector<runtime::BufferPtr> buffers;
+  for (const DatumPtr& datum : data) {
+    if (datum->loss) raise_loss(datum->loss);
+    buffers.push_back(datum->buffer);
+  }
+  return buffers;
+}
+
+void download(const DatumPtr& datum, void* destination) {
+  runtime::BufferPtr buffer = buffers_of({&datum, 1})[0];
   Timer timer("TransferFromDeviceTime");
-  runtime::download(*datum->buffer, destination);
+  runtime::download(*buffer, destination);
 }
 
 }  // namespace lazuli::graph

@@ -16,6 +16,8 @@ void launch_pending();
 void launch(std::span<const DatumPtr> data);
 /// Waits for the run in flight.
 void wait();
+/// Computes datums, and waits. Nothing is donated while the caller holds its datum.
+std::vector<runtime::BufferPtr> buffers_of(std::span<const DatumPtr> data);
 /// Computes a datum, waits, and copies it out in row-major order.
 void download(const DatumPtr& datum, void* destination);
 

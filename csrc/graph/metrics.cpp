@@ -13,10 +13,26 @@ c10::Synchronized<std::map<std::string, T>>& table() {
   return *instance;
 }
 
+c10::Synchronized<Calls>& all_calls() {
+  static auto* instance = new c10::Synchronized<Calls>;
+  return *instance;
+}
+
 }  // namespace
 
 void count(const std::string& counter, int64_t amount) {
   table<int64_t>().withLock([&](auto& all) { all[counter] += amount; });
+}
+
+void count(const Calls& calls) {
+  for (const auto& [call, amount] : calls) {
+    count((std::get<bool>(call) ? "Kernel::" : "Composite::") + std::get<0>(call), amount);
+    all_calls().withLock([&](Calls& all) { all[call] += amount; });
+  }
+}
+
+Calls composite_calls() {
+  return all_calls().withLock([](Calls& all) { return all; });
 }
 
 Timer::~Timer() {

@@ -11,6 +11,13 @@ namespace lazuli::graph {
 
 void count(const std::string& counter, int64_t amount = 1);
 
+/// How often composites were called: by name, types, and whether a kernel ran in place of the decomposition.
+using Calls = std::map<std::tuple<std::string, std::string, bool>, int64_t>;
+/// Also adds to the counters "Kernel::NAME" and "Composite::NAME".
+void count(const Calls& calls);
+/// All so far.
+Calls composite_calls();
+
 struct Metric {
   int64_t count = 0;
   int64_t total_nanoseconds = 0;

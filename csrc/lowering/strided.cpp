@@ -109,14 +109,6 @@ Value write_memory(const Value& memory, const Ints& sizes, const Ints& strides, 
   return where(spread(full({DType::Bool, box->sizes}, true)), spread(part), whole);
 }
 
-// What a storage holds before it is written, and a copy into another dtype.
-LOWER("lazuli::empty", [] { return full(result_type(), 0); });
-LOWER("lazuli::convert", [](const Value& x) { return x; });
-
-LOWER("lazuli::optimization_barrier", [](const Values& values) {
-  return Function::current().emit("stablehlo.optimization_barrier", values, types_of(values));
-});
-
 }  // namespace
 
 Geometry Geometry::contiguous(Type type) {

@@ -1,9 +1,9 @@
 // What the core asks of Python. Each call takes the GIL, and goes to `torch_xla._callbacks`.
 #include <torch/csrc/jit/python/pybind_utils.h>
-#include <torch/csrc/utils/tensor_memoryformats.h>
+#include <torch/library.h>
 
 #include "device/fallback.h"
-#include "device/recipe.h"
+#include "device/recorder.h"
 #include "python/bindings.h"
 
 namespace lazuli {
@@ -35,6 +35,8 @@ bool decompose(const c10::OperatorHandle& op, Stack& stack) {
   return true;
 }
 
+void record_custom_op(const c10::OperatorHandle& op, Stack* stack) { record_call(Operator::of(op), *stack); }
+
 graph::SourcePtr user_source() {
   py::gil_scoped_acquire gil;
   py::tuple place = callback("user_line")();
@@ -60,6 +62,11 @@ void connect_callbacks(py::module_& module) {
     py::gil_scoped_acquire gil;
     callback("warn")(message);
   };
+  // A user's op with a kernel for all devices would bypass the backend's fallback, and so lose its name.
+  module.def("record_custom_op", [](const std::string& space, const std::string& name) {
+    auto* library = new torch::Library(torch::Library::IMPL, space, c10::DispatchKey::XLA, __FILE__, __LINE__);
+    library->impl(name.c_str(), torch::CppFunction::makeFromBoxedFunction<&record_custom_op>());
+  });
   module.def("trace_sources", [](bool enabled) { graph::trace_sources(enabled ? user_source : nullptr); });
 }
 

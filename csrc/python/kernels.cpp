@@ -2,6 +2,7 @@
 #include "device/kernel_adapter.h"
 #include "device/recipe.h"
 #include "python/bindings.h"
+#include "runtime/executable.h"
 #include "runtime/python_object.h"
 
 namespace lazuli {
@@ -36,9 +37,27 @@ void collect_tensors(const std::string& kernel, py::handle returned, std::vector
   tensors.push_back(returned.is_none() ? at::Tensor() : returned.cast<at::Tensor>());
 }
 
-// Returns a token for `remove_kernel`.
-uintptr_t add_kernel(const std::string& composite, const std::string& platform, py::object run, py::object when) {
-  Function function = std::make_shared<runtime::PythonObject>(std::move(run));
+// A custom call that XLA, or a plugin, knows by name.
+class NamedKernel final : public graph::Kernel {
+ public:
+  NamedKernel(std::string target, std::shared_ptr<const graph::Kernel> predicate)
+      : target_(std::move(target)), predicate_(std::move(predicate)) {}
+
+  std::optional<graph::Replacement> accept(const graph::Signature& signature,
+                                           const std::vector<Geometry>& offered) const override {
+    if (!predicate_->accept(signature, offered)) return std::nullopt;
+    return graph::Replacement{.operands = {}, .results = {}, .target = target_};
+  }
+
+ private:
+  std::string target_;
+  std::shared_ptr<const graph::Kernel> predicate_;
+};
+
+// `run` is a function or the name of a custom call. Returns a token for `remove_kernel`.
+uintptr_t add_kernel(const std::string& composite, const std::string& platform, const py::object& run,
+                     py::object when) {
+  Function function = std::make_shared<runtime::PythonObject>(run);
   Function predicate = when.is_none() ? nullptr : std::make_shared<runtime::PythonObject>(std::move(when));
   auto accepts = [predicate](KernelCall& call) {
     py::gil_scoped_acquire gil;
@@ -51,6 +70,7 @@ uintptr_t add_kernel(const std::string& composite, const std::string& platform, 
     deliver(name, returned, call);
   };
   std::shared_ptr<const graph::Kernel> kernel = adapt_kernel({accepts, execute}, Threads::OfAten);
+  if (py::isinstance<py::str>(run)) kernel = std::make_shared<NamedKernel>(run.cast<std::string>(), kernel);
   graph::change_settings([&](graph::Settings& settings) { settings.kernels.push_back({composite, platform, kernel}); });
   return reinterpret_cast<uintptr_t>(kernel.get());
 }
@@ -88,6 +108,13 @@ void bind_kernels(py::module_& m) {
   });
   m.def("add_kernel", add_kernel);
   m.def("remove_kernel", remove_kernel);
+  m.def("register_ffi_handler", [](const std::string& target, const py::int_& address) {
+    runtime::register_ffi_handler(target, PyLong_AsVoidPtr(address.ptr()));
+  });
+  m.def("verify_kernels", [] { return graph::settings()->verify_kernels; });
+  m.def("set_verify_kernels", [](bool enabled) {
+    graph::change_settings([&](graph::Settings& settings) { settings.verify_kernels = enabled; });
+  });
   m.def("builtin_kernels", [] { return graph::settings()->builtin_kernels; });
   m.def("set_builtin_kernels", [](bool enabled) {
     graph::change_settings([&](graph::Settings& settings) { settings.builtin_kernels = enabled; });

@@ -37,7 +37,9 @@ struct Printable {
     trace = tensors ? graph::trace_to_print(outputs) : graph::trace_to_run(graph::peek_pending());
   }
 
-  std::string stablehlo() const { return graph::emit_portable(trace, types); }
+  std::string stablehlo(graph::Purpose purpose = graph::Purpose::Print) const {
+    return graph::emit_portable(trace, graph::input_types(trace.graph, types), purpose);
+  }
 };
 
 void sync(bool wait) {
@@ -89,6 +91,7 @@ void bind_metrics(py::module_& m) {
     }
     return all;
   });
+  m.def("composite_calls", graph::composite_calls);
   m.def("clear_counters", graph::clear_counters);
   m.def("clear_metrics", graph::clear_metrics);
 }
@@ -99,8 +102,9 @@ void bind_text(py::module_& m) {
   m.def("_get_xla_tensors_hlo",
         [](const Tensors& tensors) { return runtime::hlo_text(Printable(tensors).stablehlo()); });
   m.def("stablehlo_text", [](Which tensors) { return runtime::pretty_text(Printable(tensors).stablehlo()); });
-  m.def("stablehlo_bytecode",
-        [](Which tensors) { return py::bytes(runtime::portable_bytecode(Printable(tensors).stablehlo())); });
+  m.def("stablehlo_bytecode", [](Which tensors) {
+    return py::bytes(runtime::portable_bytecode(Printable(tensors).stablehlo(graph::Purpose::Export)));
+  });
   m.def("_xla_get_tensor_id", [](const at::Tensor& tensor) {
     check_on_device({tensor});
     return reinterpret_cast<intptr_t>(tensor.storage().data());
@@ -127,4 +131,5 @@ PYBIND11_MODULE(_XLAC, m) {
   lazuli::bind_metrics(m);
   lazuli::bind_text(m);
   lazuli::bind_kernels(m);
+  lazuli::bind_regions(m);
 }

@@ -30,4 +30,7 @@ std::string pretty_text(const std::string& stablehlo);
 std::string hlo_text(const std::string& stablehlo);
 std::string portable_bytecode(const std::string& stablehlo);
 
+/// Makes an `XLA_FFI_Handler*` the custom call `target` on the CPU platform.
+void register_ffi_handler(const std::string& target, void* handler);
+
 }  // namespace lazuli::runtime

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cstring>
 
+#include "runtime/block_cache.h"
 #include "runtime/executable.h"
 #include "runtime/host_call.h"
 #include "runtime/host_memory.h"
@@ -43,8 +44,8 @@ py::module_ jaxlib(const std::string& name) {
 struct Client {
   explicit Client(std::string device_type) : type(std::move(device_type)) {
     if (type == "CPU") {
-      py::capsule handler(host_call_handler());
-      jaxlib("_jax").attr("register_custom_call_target")(kHostCallTarget, handler, "Host", 1);
+      register_ffi_handler(std::string(kHostCallTarget), host_call_handler());
+      install_block_cache();
       client = xla.attr("make_cpu_client")("num_devices"_a = 1);
     } else {
       client = load_plugin();
@@ -98,6 +99,9 @@ py::object parse(const std::string& stablehlo) {
   context.attr("load_all_available_dialects")();
   jaxlib("mlir.dialects.stablehlo").attr("register_dialect")(context);
   jaxlib("mlir.dialects.chlo").attr("register_dialect")(context);
+  if (stablehlo.starts_with("ML\xEFR")) {  // Bytecode.
+    return jaxlib("mlir.dialects.stablehlo").attr("deserialize_portable_artifact")(context, py::bytes(stablehlo));
+  }
   return ir.attr("Module").attr("parse")(stablehlo, context);
 }
 
@@ -177,7 +181,7 @@ MemoryInfo memory_info() {
 }
 
 int64_t available_memory() {
-  return device_type() == "CPU" ? host_memory().available : memory_info().limit - bytes_used;
+  return device_type() == "CPU" ? host_memory().available + cached_bytes() : memory_info().limit - bytes_used;
 }
 
 struct Executable::State {
@@ -224,6 +228,7 @@ Executable::~Executable() = default;
 int64_t Executable::bytes_needed() const { return state_->bytes_needed; }
 
 std::vector<BufferPtr> Executable::execute(std::span<const BufferPtr> arguments, std::span<const int> donated) const {
+  age_cached_blocks();
   return with_python("run a graph", [&] {
     py::list arrays(arguments.size());
     for (size_t i = 0; i < arguments.size(); ++i) arrays[i] = arguments[i]->array.get();
@@ -236,6 +241,11 @@ std::vector<BufferPtr> Executable::execute(std::span<const BufferPtr> arguments,
     }
     return buffers;
   });
+}
+
+void register_ffi_handler(const std::string& target, void* handler) {
+  with_python("register an FFI handler",
+              [&] { jaxlib("_jax").attr("register_custom_call_target")(target, py::capsule(handler), "Host", 1); });
 }
 
 std::string pretty_text(const std::string& stablehlo) {

@@ -9,33 +9,44 @@ __version__ = _version_check.check()
 
 from torch_xla import _XLAC as _XLAC
 from torch_xla import _startup
+from torch_xla._composite import composite, mark_composites
 from torch_xla._composite_list import get_composites, set_composites
 from torch_xla._devices import device, device_count, devices, manual_seed, real_devices, strict
-from torch_xla._kernels import builtin_kernels, register_kernel
+from torch_xla._kernels import builtin_kernels, ffi_include_dir, load_ffi_kernel, register_kernel, verify_kernels
 from torch_xla._launch import launch
+from torch_xla._report import composite_report
 from torch_xla._step import sync
 from torch_xla._unsupported import unsupported as _unsupported_names
 
 __all__ = [
     "builtin_kernels",
+    "composite",
+    "composite_report",
     "device",
     "device_count",
     "devices",
+    "ffi_include_dir",
     "get_composites",
     "launch",
+    "load_ffi_kernel",
     "manual_seed",
+    "mark_composites",
     "real_devices",
     "register_kernel",
     "set_composites",
     "strict",
     "sync",
+    "verify_kernels",
 ]
 
 _startup.run()
+_EXPORTERS = ("save_as_stablehlo", "save_torch_model_as_stablehlo")
 _placeholder = _unsupported_names(__name__, compiled_regions="compile step")
 
 
 def __getattr__(name: str) -> _Any:
+    if name in _EXPORTERS:
+        return getattr(__getattr__("stablehlo"), name)
     # Libraries reach submodules as attributes after a bare import.
     try:
         return _importlib.import_module(f"{__name__}.{name}")

@@ -20,7 +20,8 @@ def find_decomposition(name: str, overload: str) -> Callable[..., object] | None
     """Return PyTorch's Python decomposition of an op such as ("aten::add", "Tensor")."""
     from torch._decomp import decomposition_table
 
-    packet = getattr(torch.ops.aten, name.removeprefix("aten::"))
+    namespace, _, op = name.partition("::")
+    packet = getattr(getattr(torch.ops, namespace), op)
     return decomposition_table.get(getattr(packet, overload or "default"))
 
 

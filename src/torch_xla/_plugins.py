@@ -1,13 +1,57 @@
 """Finds the PJRT plugin for a device type other than the CPU."""
 
+import importlib.util
 import os
+from importlib import metadata
+from pathlib import Path
+
+Plugin = tuple[str, dict[str, object]]
+
+# JAX's own plugins: our install extra, and the packages that may hold the library.
+_KNOWN = {"CUDA": ("cuda", ["jax_plugins.xla_cuda13", "jax_plugins.xla_cuda12"]), "TPU": ("tpu", ["libtpu"])}
 
 
-def find(device_type: str) -> tuple[str, dict[str, object]]:
+def _library_in(package: str) -> str | None:
+    """Return the plugin in a package's folder, without importing the package, which would import JAX."""
+    try:
+        spec = importlib.util.find_spec(package)
+    except ModuleNotFoundError:
+        return None
+    folders = [] if spec is None else list(spec.submodule_search_locations or [os.path.dirname(spec.origin or "")])
+    libraries = [path for folder in folders for path in Path(folder).glob("*.so") if ".cpython-" not in path.name]
+    return str(max(libraries, key=lambda path: path.stat().st_size)) if libraries else None
+
+
+def _from_entry_points(device_type: str) -> Plugin | None:
+    for entry in metadata.entry_points(group="torch_xla.plugins"):
+        if entry.name.upper() == device_type:
+            plugin = entry.load()()
+            options = getattr(plugin, "client_create_options", dict)()
+            return os.fspath(plugin.library_path()), dict(options or {})
+    for entry in metadata.entry_points(group="jax_plugins"):
+        named = device_type in (entry.name.upper(), entry.name.upper().removeprefix("XLA_").rstrip("0123456789"))
+        if named and (path := _library_in(entry.module)):
+            return path, {}
+    return None
+
+
+def find(device_type: str) -> Plugin:
     """Return the path of the plugin's library, and the options for its client."""
-    path = os.environ.get("PJRT_LIBRARY_PATH", "")
-    if not os.path.isfile(path):
+    if path := os.environ.get("PJRT_LIBRARY_PATH"):
+        if not os.path.isfile(path):
+            raise ValueError(f"PJRT_LIBRARY_PATH should name a PJRT plugin's library, but {path!r} is not a file")
+        return os.path.abspath(path), {}
+    if plugin := _from_entry_points(device_type):
+        return plugin
+    if device_type not in _KNOWN:
         raise ValueError(
-            f"PJRT_DEVICE is {device_type!r}, so PJRT_LIBRARY_PATH should name its plugin, but is {path!r}"
+            f"PJRT_DEVICE is {device_type!r}, but no installed package has a plugin of that name; "
+            "use CPU, CUDA or TPU, install the vendor's package, or set PJRT_LIBRARY_PATH"
         )
-    return path, {}
+    extra, packages = _KNOWN[device_type]
+    if path := next(filter(None, map(_library_in, packages)), None):
+        return path, {}
+    raise ValueError(
+        f"PJRT_DEVICE is {device_type!r}, but its plugin is not installed; "
+        f"in Lazuli's source folder, run: pip install '.[{extra}]'"
+    )

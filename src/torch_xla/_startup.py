@@ -3,7 +3,7 @@
 import atexit
 import os
 
-from torch_xla import _XLAC, _composite_list, _hub_kernels, _torch_hooks
+from torch_xla import _XLAC, _composite_list, _custom_ops, _hub_kernels, _torch_hooks
 
 _FLAG_VALUES = {"": False, "0": False, "false": False, "1": True, "true": True}
 
@@ -26,7 +26,9 @@ def run() -> None:
     """Apply the environment's settings and install the hooks."""
     _XLAC.trace_sources(flag("XLA_HLO_DEBUG"))
     _XLAC.set_strict(flag("XLA_STRICT"))
+    _XLAC.set_verify_kernels(flag("XLA_VERIFY_KERNELS"))
     _composite_list.apply(os.environ.get("XLA_COMPOSITE_OP", "").strip() or "default", "XLA_COMPOSITE_OP")
     _torch_hooks.install()
     _hub_kernels.install()
+    _custom_ops.install()
     atexit.register(_finish_work_in_flight)

@@ -1,0 +1,1 @@
+"""The workings of `torch_xla.stablehlo`."""

@@ -1,0 +1,73 @@
+"""Replays a `torch.export` graph on the xla device."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.utils import _pytree as pytree
+
+from torch_xla import _markers
+from torch_xla._export.program import Program, capture, tensors_in
+from torch_xla.experimental.mark_pattern_utils import StableHLOCompositeBuilder
+
+
+def _retarget(module: fx.GraphModule) -> fx.GraphModule:
+    """Return a copy that makes its tensors on the xla device, and builds a composite between each pair of marks."""
+    builders: dict[str, StableHLOCompositeBuilder] = {}
+
+    def begin(tensors: Sequence[Tensor], mark: str) -> list[Tensor]:
+        name, version, attributes = _markers.decode(mark)
+        builders[mark] = StableHLOCompositeBuilder(name, attributes, version=version)
+        return tensors_in(builders[mark].mark_inputs(*tensors))
+
+    def end(tensors: Sequence[Tensor], mark: str) -> list[Tensor]:
+        return tensors_in(builders.pop(mark).mark_outputs(*tensors))
+
+    def move(value: object) -> object:
+        return torch.device("xla", 0) if isinstance(value, torch.device) else value
+
+    replacements = {torch.ops.lazuli.mark_inputs.default: begin, torch.ops.lazuli.mark_outputs.default: end}
+    module = copy.deepcopy(module)
+    for part in module.modules():
+        if not isinstance(part, fx.GraphModule):
+            continue
+        for node in part.graph.nodes:
+            node.target = replacements.get(node.target, node.target)
+            node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), move)
+            if node.target is torch.ops.higher_order.wrap_with_autocast:
+                node.args = ("xla", *node.args[1:])
+        part.recompile()
+    return module
+
+
+def capture_exported(exported: ExportedProgram, example: object, inline_composites: bool) -> Program:
+    """Return the program for inputs like `example`, which is `(args, kwargs)`."""
+    signature = exported.graph_signature
+    stored: dict[Any, Any] = {**exported.state_dict, **exported.constants}
+    state = {spec.target: stored[spec.target] for spec in signature.input_specs if spec.kind != InputKind.USER_INPUT}
+    if not all(isinstance(value, Tensor) for value in state.values()):
+        raise NotImplementedError("a program with custom objects or side effects cannot be exported to StableHLO")
+    leaves = pytree.tree_leaves(example)
+    module = _retarget(exported.graph_module)
+
+    def run(inner_state: dict[Any, Tensor], arguments: list[Tensor]) -> list[object]:
+        tensors = iter(arguments)
+        given = iter([next(tensors) if isinstance(leaf, Tensor) else leaf for leaf in leaves])
+        inputs = {
+            spec.target or spec.arg.name: next(given) if spec.kind == InputKind.USER_INPUT else inner_state[spec.target]
+            for spec in signature.input_specs
+        }
+        results = []
+        with torch.no_grad():
+            for spec, output in zip(signature.output_specs, module(*inputs.values()), strict=True):
+                if spec.kind == OutputKind.USER_OUTPUT:
+                    results.append(output)
+                else:
+                    inputs[spec.target or ""].copy_(output)
+        return results
+
+    return capture(run, {str(name): value for name, value in state.items()}, tensors_in(leaves), inline_composites)

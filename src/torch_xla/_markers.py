@@ -1,0 +1,32 @@
+"""Ops that mark where a composite begins and ends in a `torch.export` graph. To others they are copies."""
+
+import json
+import uuid
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from torch_xla._attributes import Attributes
+
+
+def _copies(tensors: Sequence[Tensor], mark: str) -> list[Tensor]:
+    return [tensor.clone() for tensor in tensors]
+
+
+_library = torch.library.Library("lazuli", "FRAGMENT")
+for _name in ("mark_inputs", "mark_outputs"):
+    _library.define(f"{_name}(Tensor[] tensors, str mark) -> Tensor[]")
+    _library.impl(_name, _copies, "CompositeExplicitAutograd")
+    torch.library.register_autograd(f"lazuli::{_name}", lambda ctx, grads: (grads, None), lib=_library)
+
+
+def encode(name: str, version: int, attributes: Attributes) -> str:
+    """Return the `mark` argument for one occurrence of a composite."""
+    return json.dumps({"id": uuid.uuid4().hex, "name": name, "version": version, "attributes": attributes})
+
+
+def decode(mark: str) -> tuple[str, int, Attributes]:
+    """Return the name, version and attributes in a mark."""
+    fields = json.loads(mark)
+    return fields["name"], fields["version"], fields["attributes"]

@@ -1,0 +1,62 @@
+"""What several test files need."""
+
+import os
+import re
+import subprocess
+import sys
+import textwrap
+
+import torch
+from torch.utils import _pytree as pytree
+
+import torch_xla
+import torch_xla.core.xla_model as xm
+import torch_xla.debug.metrics as met
+
+
+def to_cpu(tree):
+    return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().cpu(), tree)
+
+
+def assert_same_as_cpu(program, **tolerance):
+    """Run `program(device)` under one seed on the CPU and on the device, and compare what it returns."""
+    torch.manual_seed(0)
+    expected = program("cpu")
+    torch.manual_seed(0)
+    actual = program("xla")
+    torch_xla.sync()
+    torch.testing.assert_close(to_cpu(actual), to_cpu(expected), **tolerance)
+
+
+def times(metric):
+    data = met.metric_data(metric)
+    return data[0] if data else 0
+
+
+def compiles():
+    return times("CompileTime")
+
+
+def hlo(*tensors):
+    return torch_xla._XLAC._get_xla_tensors_hlo(list(tensors))
+
+
+def stablehlo(*tensors):
+    return xm.get_stablehlo(list(tensors))
+
+
+def composite_names(text):
+    return re.findall(r'stablehlo\.composite "([^"]+)"', text)
+
+
+def run_python(source, *arguments, check=True, **environment):
+    result = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(source), *map(str, arguments)],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=300,
+        check=False,
+    )
+    assert not check or result.returncode == 0, result.stderr
+    return result

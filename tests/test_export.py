@@ -1,0 +1,230 @@
+"""Export to StableHLO, and the saved format."""
+
+import copy
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import torch_xla
+from tests.helpers import composite_names, run_python
+from torch_xla import stablehlo
+from torch_xla._export import files
+from torch_xla.experimental.mark_pattern_utils import StableHLOCompositeBuilder
+from torch_xla.experimental.stablehlo_custom_call import stablehlo_custom_call
+from torch_xla.stablehlo import StableHLOExportOptions, StableHLOGraphModule
+
+
+@torch_xla.composite("acme.gate")
+def gate(x, power=2):
+    builder = StableHLOCompositeBuilder("acme.inner", {"note": 'say "hi"'})
+    return builder.mark_outputs(F.gelu(builder.mark_inputs(x))) * x.sigmoid() ** power
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.norm, self.last = nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 3)
+        self.table = torch.arange(3.0)
+
+    def forward(self, x):
+        return self.last(gate(self.norm(self.first(x)))) + self.table.to(x.device) + torch.ones(3, device=x.device)
+
+
+def export(model, *args, **options):
+    return stablehlo.exported_program_to_stablehlo(torch.export.export(model, args), StableHLOExportOptions(**options))
+
+
+@pytest.fixture
+def saved(tmp_path):
+    model, x = Model().eval(), torch.randn(5, 4)
+    torch_xla.save_torch_model_as_stablehlo(model, (x,), tmp_path)
+    return tmp_path, x, model(x).detach()
+
+
+def test_an_export_keeps_or_inlines_its_composites():
+    model, x = torch_xla.mark_composites(Model().eval(), {nn.Linear: "acme.linear"}), torch.randn(5, 4)
+    kept, inlined = export(model, x), export(model, x, inline_composites=True)
+    names = set(composite_names(kept.get_stablehlo_text()))
+    assert names == {"acme.gate", "acme.inner", "acme.linear", "composite.gelu", "composite.batch_norm"}
+    assert not composite_names(inlined.get_stablehlo_text())
+    assert "custom_call" not in kept.get_stablehlo_text()
+    assert b"StableHLO_v" in kept.get_stablehlo_bytecode()[:32]
+    other = torch.randn(5, 4)
+    for module in (kept, inlined):
+        torch.testing.assert_close(module(other), model(other))
+
+
+@pytest.mark.parametrize("functional", [False, True])
+def test_buffers_that_the_model_writes_are_state(functional):
+    model, x = Model(), torch.randn(5, 4)
+    exported = torch.export.export(model, (x,))
+    module = stablehlo.exported_program_to_stablehlo(exported.run_decompositions() if functional else exported)
+    for _ in range(2):
+        torch.testing.assert_close(module(x), model(x))
+    torch.testing.assert_close(module.state_dict()["norm.running_var"], model.norm.running_var)
+
+
+def test_each_call_draws_anew():
+    module = export(nn.Dropout(0.5), torch.ones(100))
+    assert not torch.equal(module(torch.ones(100)), module(torch.ones(100)))
+
+
+def test_wrong_arguments_are_errors(saved):
+    module = StableHLOGraphModule.load(saved[0])
+    with pytest.raises(ValueError, match=r"argument 0 to be torch.float32 \[5, 4\], but got torch.int32"):
+        module(torch.zeros(5, 4, dtype=torch.int32))
+    with pytest.raises(TypeError, match="expected 1 tensors, but got 0"):
+        module()
+
+
+@pytest.mark.filterwarnings("ignore:aten..linalg_eig")
+def test_an_op_that_only_falls_back_is_an_error_that_names_it():
+    class Eig(nn.Module):
+        def forward(self, x):
+            return torch.linalg.eig(x)[0]
+
+    with pytest.raises(NotImplementedError, match="linalg_eig"):
+        export(Eig(), torch.randn(3, 3))
+
+
+def test_saved_weights_keep_their_dtypes_or_can_be_left_out(tmp_path):
+    model, x = nn.Linear(4, 2).bfloat16(), torch.randn(3, 4).bfloat16()
+    module = export(model, x)
+    module.save(tmp_path)
+    torch.testing.assert_close(StableHLOGraphModule.load(tmp_path).state_dict(), dict(model.state_dict()))
+    module.save(tmp_path, StableHLOExportOptions(save_weights=False))
+    assert not list(tmp_path.glob("data/*"))
+    bare = StableHLOGraphModule.load(tmp_path)
+    with pytest.raises(ValueError, match="no value for weight"):
+        bare(x)
+    bare.load_state_dict(model.state_dict())
+    assert torch.equal(bare(x), module(x))
+
+
+def test_damaged_and_foreign_files_are_clear_errors(saved, tmp_path_factory):
+    root, manifest = saved[0], json.loads((saved[0] / files.MANIFEST).read_text())
+
+    def refused(name, content, match):
+        damaged = shutil.copytree(root, tmp_path_factory.mktemp("damaged") / "export")
+        (damaged / name).write_bytes(content)
+        with pytest.raises(ValueError, match=match):
+            StableHLOGraphModule.load(damaged)
+
+    for name in (manifest["module"], manifest["inputs"][0]["file"]):
+        refused(name, (root / name).read_bytes()[:-3], "truncated")
+    for content in ((root / files.MANIFEST).read_bytes()[:50], b"[]", b"{}", b"\x80\x04pickle"):
+        refused(files.MANIFEST, content, "does not hold a whole StableHLO export")
+    refused(files.MANIFEST, json.dumps(manifest | {"version": 2}).encode(), "version 2")
+    refused(files.MANIFEST, json.dumps(manifest | {"module": "../other"}).encode(), "not part of an export")
+
+
+@pytest.mark.parametrize("writes", [0, 2, 5])
+def test_an_interrupted_save_leaves_the_previous_export(saved, monkeypatch, writes):
+    root, x, expected = saved
+    other, write, budget = export(Model().eval(), x), files._write, iter(range(writes))
+
+    def interrupted(path, content):
+        if next(budget, None) is None:
+            raise KeyboardInterrupt
+        write(path, content)
+
+    monkeypatch.setattr(files, "_write", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        other.save(root)
+    torch.testing.assert_close(StableHLOGraphModule.load(root)(x), expected)
+
+
+def test_version_1_of_the_format_still_loads():
+    module = StableHLOGraphModule.load(Path(__file__).parent / "data" / "export_v1")
+    x = torch.tensor([[1.0, 2.0]])
+    torch.testing.assert_close(module(x), F.silu(torch.tensor([[1 * 1 + 2 * 2 + 0.5]])))
+
+
+def training(device, make_optimizer):
+    model = Model().to(device)
+    optimizer = make_optimizer(model.parameters())
+
+    def step(x, target):
+        optimizer.zero_grad()
+        loss = F.cross_entropy(model(x), target)
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    return step, model, optimizer, (torch.randn(6, 4).to(device), torch.randint(3, (6,)).to(device))
+
+
+@pytest.mark.parametrize("device", ["cpu", "xla"])
+@pytest.mark.parametrize(
+    "make_optimizer",
+    [
+        lambda parameters: torch.optim.AdamW(parameters, lr=0.05, eps=1e-3),
+        lambda parameters: torch.optim.Adam(parameters, lr=0.05, eps=1e-3, fused=True),
+        lambda parameters: torch.optim.SGD(parameters, lr=0.05, momentum=0.9),
+    ],
+    ids=["adamw", "fused", "sgd"],
+)
+def test_an_exported_training_step_trains_like_the_original(device, make_optimizer):
+    step, model, optimizer, batch = training(device, make_optimizer)
+    with pytest.raises(ValueError, match="take one step"):
+        stablehlo.export_training_step(step, model, optimizer, batch)
+    step(*batch)
+    before = copy.deepcopy((model.state_dict(), optimizer.state_dict()["state"]))
+    module = stablehlo.export_training_step(step, model, optimizer, batch)
+    torch.testing.assert_close((model.state_dict(), optimizer.state_dict()["state"]), before, rtol=0, atol=0)
+    assert "acme.gate_backward" in composite_names(module.get_stablehlo_text())
+    for _ in range(3):
+        torch.testing.assert_close(module(*batch), step(*batch).detach(), rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(module.state_dict()["last.weight"], model.last.weight.cpu(), rtol=1e-4, atol=1e-5)
+
+
+def test_a_training_step_runs_with_jaxlib_and_no_torch(tmp_path):
+    step, model, optimizer, batch = training("cpu", lambda parameters: torch.optim.AdamW(parameters, 0.05, eps=1e-3))
+    step(*batch)
+    stablehlo.export_training_step(step, model, optimizer, batch).save(tmp_path)
+    printed = run_python(
+        """
+        import json, pathlib, sys, types
+        sys.modules["torch"] = sys.modules["jax"] = None
+        import numpy as np
+        from jaxlib import xla_client as xc
+
+        root = pathlib.Path(sys.argv[1])
+        meta = json.loads((root / "functions/forward.meta").read_text())
+        client = xc.make_cpu_client()
+        device = client.local_devices()[0]
+        sharding = xc.GSPMDSharding(xc.DeviceList((device,)), xc.HloSharding.replicate())
+        program = client.compile_and_load((root / meta["module"]).read_bytes(), xc.DeviceList((device,)), xc.CompileOptions())
+        kind = lambda port: types.SimpleNamespace(shape=tuple(port["shape"]), dtype=np.dtype(port["dtype"]), weak_type=False)
+        given = iter(json.loads(sys.argv[2]))
+        values = {}
+        for port in meta["inputs"]:
+            array = np.load(root / port["file"]) if "file" in port else np.array(next(given), port["dtype"])
+            values[port["name"]] = xc.batched_device_put(kind(port), sharding, [array], [device], enable_x64=True)
+        handlers = [xc.array_result_handler(kind(port), sharding, True, True) for port in meta["outputs"]]
+        for _ in range(3):
+            outputs = program.execute_sharded([values[port["name"]] for port in meta["inputs"]]).consume_with_handlers(handlers)
+            values.update({port["name"]: output for port, output in zip(meta["outputs"], outputs)})
+            print(np.asarray(memoryview(values["result 0"].block_until_ready())))
+        """,
+        tmp_path,
+        json.dumps([tensor.tolist() for tensor in batch]),
+    ).stdout
+    assert list(map(float, printed.split())) == pytest.approx([step(*batch).item() for _ in range(3)], rel=1e-4)
+
+
+def test_a_custom_call_is_emitted_by_name():
+    class Calls(nn.Module):
+        def forward(self, x):
+            return stablehlo_custom_call([x], 'my"target', [[2, 3]], [torch.int32], backend_config="k=1")
+
+    text = export(Calls(), torch.ones(4)).get_stablehlo_text()
+    assert r'stablehlo.custom_call @"my\22target"(%arg0) {backend_config = "k=1"' in text.replace(
+        "api_version = 0 : i32, ", ""
+    )
+    assert "-> tensor<2x3xi32>" in text
