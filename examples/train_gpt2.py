@@ -68,6 +68,8 @@ def pretrained_model(
     name: str, dropout: bool
 ) -> tuple[transformers.PreTrainedModel, transformers.PreTrainedTokenizerBase]:
     """Return a model from the Hugging Face Hub or a folder, in float32, and its tokenizer."""
+    if name.startswith((".", "/")) and not Path(name).is_dir():
+        raise ValueError(f"there is no folder {name}")
     try:
         config = transformers.AutoConfig.from_pretrained(name)
         if not dropout:

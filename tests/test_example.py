@@ -63,6 +63,11 @@ def test_bad_options_are_named(option, capsys):
     assert f"error: {option.partition('=')[0]} " in capsys.readouterr().err
 
 
+def test_a_missing_model_folder_is_named(tmp_path):
+    with pytest.raises(SystemExit, match=r"there is no folder .*missing"):
+        train_gpt2.main([f"--model={tmp_path / 'missing'}"])
+
+
 def test_the_small_model_trains_reports_and_saves(tmp_path, capsys):
     train_gpt2.main(["--steps=8", "--batch-size=2", "--length=32", f"--save={tmp_path}"])
     report = dict(re.findall(r"(.+?): +(.+)", capsys.readouterr().out))
