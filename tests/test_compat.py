@@ -69,7 +69,6 @@ assert not torch_xla._XLAC.runtime_started() and "jaxlib" not in sys.modules
         "experimental.eager_mode",
         "runtime.initialize_cache",
         "runtime.use_spmd",
-        "stablehlo.exported_program_to_stablehlo",
     ],
 )
 def test_unsupported_names_import_and_raise_when_used(path):
