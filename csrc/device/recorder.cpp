@@ -136,7 +136,14 @@ class Recorder final : public c10::OperatorKernel {
   std::atomic<const Operator*> op_ = nullptr;  // Described at first use, which keeps importing quick.
 };
 
-void record_any(const c10::OperatorHandle& handle, Stack* stack) { record_call(Operator::of(handle), *stack); }
+void record_any(const c10::OperatorHandle& handle, Stack* stack) {
+  // PyTorch withholds these kernels from xla, which it takes to have no views. They must see the real strides.
+  constexpr auto kWithViews = c10::DispatchKey::CompositeExplicitAutogradNonFunctional;
+  if (handle.hasKernelForDispatchKey(kWithViews) && !is_recorded(handle)) {
+    return handle.callBoxedForDispatchKey(kWithViews, *stack);
+  }
+  record_call(Operator::of(handle), *stack);
+}
 
 }  // namespace
 
