@@ -140,10 +140,11 @@ int64_t channel_step(int64_t channels, int64_t taps) {
 void sum_over_taps(const Convolution& shape, bool transposed, const Matrix& source, const Matrix& weight,
                    const Matrix& bias, const Matrix& target) {
   const int64_t taps = count_taps(shape);
-  const int64_t pixel_step = block_size(target.rows.size, kPixelBlock);
   const int64_t depth_step = channel_step(source.cols.size, taps);
   const int64_t across = ceil_div(target.cols.size, kChannelBlock);
   const int64_t threads = threads_for(target.rows.size * weight.rows.size * weight.cols.size);
+  const int64_t per_thread = ceil_div(target.rows.size * across, threads);
+  const int64_t pixel_step = block_size(target.rows.size, std::clamp(per_thread, kPixelBlock / 16, kPixelBlock));
   run_tasks(ceil_div(target.rows.size, pixel_step) * across, threads, [&](int64_t task) {
     const int64_t pixel = task / across * pixel_step;
     const int64_t pixels = std::min(pixel_step, target.rows.size - pixel);

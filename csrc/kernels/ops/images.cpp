@@ -49,7 +49,8 @@ struct ConvolutionArguments {
 
   /// oneDNN wins on groups, and where the CPU multiplies bfloat16.
   bool is_ours() const {
-    return groups == 1 && are_matrix_types({input}) && (input.scalar_type() == at::kFloat || !has_bfloat16_products());
+    return groups == 1 && are_matrix_types({input, weight}) &&
+           (input.scalar_type() == at::kFloat || !has_bfloat16_products());
   }
 
   /// For a transposed convolution, this is the convolution from its output to its input.
@@ -89,7 +90,7 @@ bool accepts_convolution(KernelCall& call) {
 void run_convolution(const KernelCall& call) {
   const ConvolutionArguments conv(call);
   const at::Tensor bias = call.tensor("bias");
-  if (conv.is_ours()) {
+  if (conv.is_ours() && are_matrix_types({bias})) {
     (conv.transposed ? convolve_transposed : convolve)(conv.shape(call.result()), as_image(conv.input),
                                                        as_weight(conv.weight), as_row(bias), as_image(call.result()));
     return;

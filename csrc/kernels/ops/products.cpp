@@ -191,16 +191,23 @@ Attention attention_of(const KernelCall& call, const at::Tensor& logsumexp) {
   };
 }
 
-bool accepts_attention(KernelCall& call) {
+bool has_attention_operands(const KernelCall& call) {
   const at::Tensor mask = call.tensor("attn_mask");
   return are_matrix_types({call.tensor("query"), call.tensor("key"), call.tensor("value")}) &&
          (are_matrix_types({mask}) || mask.scalar_type() == at::kBool);
+}
+
+bool accepts_attention(KernelCall& call) {
+  const at::Tensor query = call.tensor("query");
+  // Packing the keys and values does not pay for a single query.
+  const bool lone_query = query.size(1) * query.size(2) == call.tensor("key").size(1);
+  return has_attention_operands(call) && !(lone_query && query.scalar_type() == at::kFloat);
 }
 void run_attention(const KernelCall& call) { attend(attention_of(call, call.result(1)), as_heads(call.result(0))); }
 KERNEL("composite.scaled_dot_product_attention", accepts_attention, run_attention);
 
 bool accepts_attention_backward(KernelCall& call) {
-  if (!accepts_attention(call)) return false;
+  if (!has_attention_operands(call)) return false;
   if (!call.result(3).defined()) return true;
   // A mask that needs its gradient may be broadcast along the batch, but no other dimension.
   if (call.result(3).sizes().slice(1) != at::IntArrayRef(score_sizes(call)).slice(1)) return false;

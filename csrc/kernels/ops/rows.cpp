@@ -77,6 +77,7 @@ KERNEL("composite.cross_entropy_loss_backward", accepts_cross_entropy, run_cross
 int64_t normalized_dims(const KernelCall& call) { return std::ssize(call["normalized_shape"].toListRef()); }
 
 bool accepts_layer_norm(KernelCall& call) {
+  if (!are_matrix_types({call.tensor("weight"), call.tensor("bias")})) return false;
   if (!accepts_rows(call, {"input"}, normalized_dims(call))) return false;
   arrange(call, row_major, {"weight", "bias"}, {1, 2});
   return true;
@@ -90,6 +91,8 @@ void run_layer_norm(const KernelCall& call) {
 KERNEL("composite.layer_norm", accepts_layer_norm, run_layer_norm);
 
 bool accepts_layer_norm_backward(KernelCall& call) {
+  if (!are_matrix_types({call.tensor("weight"), call.tensor("bias"), call.tensor("mean"), call.tensor("rstd")}))
+    return false;
   if (!accepts_rows(call, {"input", "grad_out"}, normalized_dims(call))) return false;
   arrange(call, row_major, {"weight", "mean", "rstd"}, {1, 2});
   return true;

@@ -36,7 +36,7 @@ template <class From, class To>
     for (int64_t j = 0; j < from.cols.size; j += kLanes) {
       const int64_t col = std::min(j, from.cols.size - kLanes);
       __builtin_prefetch(ahead + col);
-      store(out + col, load(in + col));
+      store_loaded<From>(out + col, load(in + col));
     }
   }
 }
@@ -59,7 +59,7 @@ template <class From, class To>
       });
       transpose(block);
       To* out = static_cast<To*>(to.data) + row * to.rows.stride + col;
-      unrolled<kLanes>([&](int r) { store(out + r * to.rows.stride, block[r]); });
+      unrolled<kLanes>([&](int r) { store_loaded<From>(out + r * to.rows.stride, block[r]); });
     }
   }
 }

@@ -75,9 +75,16 @@ template <class Integers>
   std::memcpy(to, &x, count * sizeof(float));
 }
 
-[[gnu::always_inline]] inline void store(BFloat16* to, Vec x, int64_t count = kLanes) {
-  const HalfBits rounded = __builtin_convertvector(round_to_bfloat16<Bits>(x), HalfBits);
-  std::memcpy(to, &rounded, count * sizeof(BFloat16));
+/// Stores a vector that was loaded from `From`, rounding only if that is wider.
+template <class From, class To>
+[[gnu::always_inline]] inline void store_loaded(To* to, Vec x) {
+  if constexpr (std::is_same_v<To, float>) {
+    store(to, x);
+  } else {
+    const Bits bits = std::is_same_v<From, float> ? round_to_bfloat16<Bits>(x) : __builtin_bit_cast(Bits, x) >> 16U;
+    const HalfBits halves = __builtin_convertvector(bits, HalfBits);
+    std::memcpy(to, &halves, sizeof(halves));
+  }
 }
 
 /// Calls `body(i, count)` for each vector of [0, n). Only the last has fewer than kLanes elements.
