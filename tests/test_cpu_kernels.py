@@ -273,6 +273,15 @@ def test_declined_products_run_in_xla(dtype, m, k):
     assert not ran("mm")
 
 
+def test_kernels_leave_the_thread_count_alone():
+    program = """if True:
+        import torch, torch_xla
+        threads, x = torch.get_num_threads(), torch.ones(300, 300).to("xla")
+        assert torch.mm(x, x).cpu().eq(300).all() and torch.get_num_threads() == threads
+    """
+    assert subprocess.run([sys.executable, "-c", program], timeout=300, check=False).returncode == 0
+
+
 def test_the_same_bits_every_time():
     def model(image, weight, projection):
         tokens = F.batch_norm(F.conv2d(image, weight, padding=1), None, None, training=True).flatten(2).mT

@@ -74,7 +74,8 @@ void use_one_thread() {
 
 // Returns this thread to the count that `torch.set_num_threads` gave.
 int use_all_threads() {
-  set_threads_here(0, 0);
+  static const int kDefault = at::get_num_threads();  // If it gave none, ATen would keep this thread's count of 1.
+  set_threads_here(kDefault, 0);
   at::init_num_threads();
   return at::get_num_threads();
 }
