@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import torch_xla
-from tests.parity import assert_matches_eager
+from tests.helpers import assert_matches_eager
 
 NAN, INF = float("nan"), float("inf")
 
@@ -40,11 +40,6 @@ OPS = {
 WRAPPING = ["index", "index_put", "index_put accumulating", "index_fill", "take", "put"]
 
 pytestmark = pytest.mark.filterwarnings("ignore:index_reduce")
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
 
 
 @pytest.mark.parametrize("name", OPS)
@@ -136,3 +131,12 @@ def test_histc_counts_integers():
     experts = torch.randint(8, (5000,), dtype=torch.int32)
     counts = torch.histc(experts.to("xla"), bins=8, min=0, max=7).cpu()
     torch.testing.assert_close(counts, experts.bincount().int())
+
+
+def test_repeat_interleave_with_a_known_size():
+    def program(x, repeats):
+        return x.repeat_interleave(repeats, 0, output_size=6)
+
+    assert_matches_eager(program, torch.randn(4, 3), torch.tensor([1, 0, 3, 2]))
+    with pytest.raises(RuntimeError, match="repeat_interleave"):
+        program(torch.randn(4, 3).to("xla"), torch.tensor([1, 1, 3, 2]).to("xla")).cpu()

@@ -8,14 +8,14 @@ import torch.nn.functional as F
 from torch import distributions
 
 import torch_xla
+from tests.helpers import compiles
 from torch_xla.debug import metrics
 
 N = 20_000
 
 
 @pytest.fixture(autouse=True)
-def seeded_and_lowered():
-    torch.manual_seed(0)
+def no_fallback():
     metrics.clear_all()
     yield
     assert not metrics.executed_fallback_ops()
@@ -135,7 +135,7 @@ def test_seed_decides_the_draws(name):
 
 def test_changing_parameters_does_not_recompile():
     x = torch.ones(N).to("xla")
-    compiles = []
+    counts = []
     for step, p in enumerate([0.1, 0.2, 0.3, 0.6]):
         kept, noise = F.dropout(x, p), empty("xla").normal_(p, 2 * p)
         coins, dice = empty("xla").bernoulli_(p), torch.randint(step + 3, (N,), device="xla")
@@ -144,8 +144,8 @@ def test_changing_parameters_does_not_recompile():
         assert noise.cpu().std() == pytest.approx(2 * p, rel=0.05)
         assert coins.cpu().mean() == pytest.approx(p, abs=0.02)
         assert dice.cpu().max() == step + 2
-        compiles.append((metrics.metric_data("CompileTime") or [0])[0])
-    assert compiles[-1] == compiles[0] > 0
+        counts.append(compiles())
+    assert counts[-1] == counts[0] > 0
 
 
 @pytest.mark.parametrize(

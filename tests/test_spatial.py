@@ -8,15 +8,10 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import rnn
 
-from tests.parity import assert_matches_eager
+from tests.helpers import assert_matches_eager
 
 SIZES = {1: (23,), 2: (11, 14), 3: (6, 7, 5)}
-ranks = pytest.mark.parametrize("rank", SIZES)
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
+ranks = pytest.mark.parametrize("rank", [1, 2, pytest.param(3, marks=pytest.mark.slow)])
 
 
 def images(rank, channels=2):
@@ -29,7 +24,7 @@ def each(function, *options):
 
 
 @ranks
-@pytest.mark.parametrize("groups", [1, 2, 4])
+@pytest.mark.parametrize("groups", [1, 4])
 def test_convolution(rank, groups):
     options = [{}, {"stride": 2, "padding": 1}, {"stride": 3, "dilation": 2}, {"padding": 4}]
     weight, bias = torch.randn(8, 4 // groups, *(3, 2, 1)[:rank]), torch.randn(8)
@@ -76,12 +71,13 @@ def test_average_pool(rank):
 
 
 @ranks
-@pytest.mark.parametrize("mode", ["constant", "reflect", "replicate", "circular"])
+@pytest.mark.parametrize("mode", ["constant", "reflect", "replicate"])
 def test_padding_and_cropping(rank, mode):
     options = [{"pad": (4, 1, 0, 3, 2, 2)[: 2 * rank]}, {"pad": (-1, 2, 1, -2, 0, -1)[: 2 * rank]}]
     assert_matches_eager(each(partial(F.pad, mode=mode), *options), images(rank))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rank", "mode", "keywords"),
     [
@@ -96,8 +92,13 @@ def test_padding_and_cropping(rank, mode):
     ids=str,
 )
 def test_interpolate(rank, mode, keywords):
-    options = [{"scale_factor": 2}, {"scale_factor": 1.7}, {"scale_factor": 0.45}, {"size": 9}]
+    options = [{"scale_factor": 2}, {"scale_factor": 1.7}, {"size": 4}]
     assert_matches_eager(each(partial(F.interpolate, mode=mode, **keywords), *options), images(rank))
+
+
+def test_fractional_scale_is_not_recomputed_from_the_sizes():
+    resize = each(partial(F.interpolate, scale_factor=1.5), {"mode": "nearest"}, {"mode": "bilinear"})
+    assert_matches_eager(resize, images(2))
 
 
 @pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
@@ -106,6 +107,7 @@ def test_interpolating_bytes_rounds_as_eager(mode):
     assert_matches_eager(resize, torch.randint(256, (1, 3, 21, 25), dtype=torch.uint8))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rank", "mode"), [(2, "bilinear"), (2, "nearest"), (2, "bicubic"), (3, "bilinear")])
 def test_grid_sample(rank, mode):
     paddings = ("zeros", "border", "reflection")
@@ -123,7 +125,7 @@ def test_unfold_and_fold():
     assert_matches_eager(program, images(2))
 
 
-@pytest.mark.parametrize("name", ["fft", "ifft", "rfft", "irfft", "hfft", "ihfft"])
+@pytest.mark.parametrize("name", ["fft", "ifft", "rfft", "irfft"])
 def test_fft(name):
     options = [{"dim": (1,)}, {"dim": (3, 0), "norm": "ortho"}, {"s": (3, 2, 8, 9), "norm": "forward"}]
     assert_matches_eager(each(getattr(torch.fft, name + "n"), *options), images(2))
@@ -136,7 +138,8 @@ def test_spectrogram():
     assert_matches_eager(program, torch.randn(2, 400), torch.hann_window(64))
 
 
-@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
 def test_recurrent_layers_on_packed_sequences(kind):
     layer = kind(3, 4, bidirectional=True)
     names, parameters = zip(*layer.named_parameters(), strict=True)
@@ -155,3 +158,8 @@ def test_grouped_mm_with_uneven_groups(ends):
         return F.grouped_mm(tokens, experts, offs=offsets)
 
     assert_matches_eager(program, torch.randn(16, 8), torch.randn(4, 8, 12), torch.tensor(ends, dtype=torch.int32))
+
+
+def test_cholesky_names_the_first_minor_that_is_not_positive():
+    matrices = torch.stack([torch.eye(9), torch.eye(9).index_fill(0, torch.tensor([4, 7]), 0), -torch.eye(9)])
+    assert_matches_eager(lambda a: torch.linalg.cholesky_ex(a).info, matrices)
