@@ -1,6 +1,7 @@
 // Resizing images, as one stencil per dimension.
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <numbers>
 
 #include "lowering/stencil.h"
@@ -35,7 +36,7 @@ int64_t radius(Method method) {
 void add_smooth_taps(Stencil& stencil, int64_t i, Method method, double centre, double step) {
   double stretch = std::max(step, 1.0);
   double reach = radius(method) * stretch;
-  auto bound = [&](double at) { return std::clamp<int64_t>(static_cast<int64_t>(at + 0.5), 0, stencil.inputs); };
+  auto bound = [&](double at) { return std::clamp<int64_t>(std::lround(at), 0, stencil.inputs); };
   double total = 0;
   for (int64_t source : range(bound(centre - reach), bound(centre + reach))) {
     double weight = kernel(method, (source + 0.5 - centre) / stretch);
@@ -89,11 +90,11 @@ Value filter_bytes(Stencil stencil, const Value& x, int64_t dim) {
     for (Tap tap : row) greatest = std::max(greatest, tap.weight);
   }
   int bits = 1;
-  while (bits < 22 && std::round(std::ldexp(greatest, bits + 1)) < 1 << 15) ++bits;
+  while (bits < 22 && std::round(std::ldexp(greatest, bits + 1)) <= std::numeric_limits<int16_t>::max()) ++bits;
   for (std::vector<Tap>& row : stencil.rows) {
     for (Tap& tap : row) tap.weight = std::round(std::ldexp(tap.weight, bits));
   }
-  return clamp((filter(stencil, convert(x, DType::I32), dim) + (1 << (bits - 1))) >> bits, 0, 255);
+  return clamp((filter(stencil, convert(x, DType::I32), dim) + std::ldexp(0.5, bits)) >> bits, 0, 255);
 }
 
 template <Method kMethod, typename... Scales>

@@ -97,9 +97,9 @@ Value integers(const Value& low, const Value& span) {
 Value greatest_integer() {
   switch (DType dtype = result_type().dtype) {
     case DType::BF16:
-      return constant(DType::I64, 1 << 8);
+      return constant(DType::I64, 256);
     case DType::F16:
-      return constant(DType::I64, 1 << 11);
+      return constant(DType::I64, 2048);
     case DType::F32:
     case DType::F64:
       return constant(DType::I64, 1 / uniform_spacing(dtype));

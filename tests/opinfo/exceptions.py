@@ -7,10 +7,18 @@ UNINITIALIZED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_
 HOST_ARGUMENTS = {"tensor_split": (0,)}
 
 # OpInfos that are known to be wrong, as "name" or "name:dtype", by reason.
-WRONG = {}
+WRONG = {
+    "PyTorch leaves open which of several equal elements is reported. The values are equal.": "kthvalue mode topk",
+}
 
 # ATen ops that run with ATen's CPU kernel, by reason.
-FALLBACKS = {}
+FALLBACKS = {
+    "The result's shape depends on the data: a mask as an index, or repeats without `output_size`.": (
+        "index index_put _index_put_impl repeat_interleave _unique"
+    ),
+    "Only for integers, whose averages eager truncates.": "avg_pool2d avg_pool3d",
+    "Deprecated in favour of `torch.linalg.cholesky`, which is lowered.": "cholesky",
+}
 
 
 def why_wrong(name, dtype):
