@@ -299,7 +299,9 @@ def test_narrower_instruction_sets(capability):
     widest = torch.backends.cpu.get_cpu_capability()
     if capability not in {"AVX2": ["default"], "AVX512": ["default", "avx2"]}.get(widest, []):
         pytest.skip(f"the other tests cover {widest}")
-    chosen = "mm_s or attention_masks or test_cross_entropy or (test_convolution and strided) or extreme or plain_definition"
+    chosen = (
+        "mm_s or attention_masks or test_cross_entropy or (test_convolution and strided) or extreme or plain_definition"
+    )
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", chosen]
     environment = {**os.environ, "ATEN_CPU_CAPABILITY": capability}
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600, check=False)

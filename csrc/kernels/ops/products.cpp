@@ -201,7 +201,7 @@ bool accepts_attention(KernelCall& call) {
   const at::Tensor query = call.tensor("query");
   // Packing the keys and values does not pay for a single query.
   const bool lone_query = query.size(1) * query.size(2) == call.tensor("key").size(1);
-  return has_attention_operands(call) && !(lone_query && query.scalar_type() == at::kFloat);
+  return has_attention_operands(call) && (!lone_query || query.scalar_type() != at::kFloat);
 }
 void run_attention(const KernelCall& call) { attend(attention_of(call, call.result(1)), as_heads(call.result(0))); }
 KERNEL("composite.scaled_dot_product_attention", accepts_attention, run_attention);

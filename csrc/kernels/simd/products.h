@@ -22,7 +22,7 @@ constexpr int64_t kRowsAhead = 4;  // Hardware does not prefetch across rows tha
 inline void convert(float from, float& to) { to = from; }
 inline void convert(BFloat16 from, BFloat16& to) { to = from; }
 inline void convert(float from, BFloat16& to) { to = round_to_bfloat16<uint32_t>(from); }
-inline void convert(BFloat16 from, float& to) { to = __builtin_bit_cast(float, uint32_t{from} << 16); }
+inline void convert(BFloat16 from, float& to) { to = __builtin_bit_cast(float, uint32_t{from} << 16U); }
 
 // The vector loops of a copy end with a whole vector that overlaps the one before it.
 
@@ -199,7 +199,7 @@ inline void multiply(const Matrix& a, Panels b, const Output& output) {
 [[gnu::flatten]] inline void pair(const float* even, const float* odd, void* out, int64_t n) {
   for_each_vector(n, [&](int64_t i, int64_t count) {
     const Bits low = __builtin_bit_cast(Bits, load(even + i, count));
-    const Bits both = low >> 16 | __builtin_bit_cast(Bits, load(odd + i, count));
+    const Bits both = low >> 16U | __builtin_bit_cast(Bits, load(odd + i, count));
     std::memcpy(static_cast<uint32_t*>(out) + i, &both, count * sizeof(uint32_t));
   });
 }

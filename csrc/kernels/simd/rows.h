@@ -14,7 +14,7 @@ namespace lazuli::kernels::LAZULI_ISA {
 }
 
 [[gnu::flatten]] inline float max(const float* x, int64_t n) {
-  const auto larger = [](Vec a, Vec b) { return (b > a) | (b != b) ? b : a; };  // NOLINT(misc-redundant-expression)
+  const auto larger = [](Vec a, Vec b) { return (b > a || b != b) ? b : a; };
   return reduce(n, -kInfinity, larger, [&](int64_t i, int64_t count) { return load(x + i, count); });
 }
 
@@ -55,9 +55,9 @@ namespace lazuli::kernels::LAZULI_ISA {
   uint64_t state = seed + first * kIncrement;
   for (int64_t i = 0; i < n; ++i) {
     state += kIncrement;
-    uint64_t z = (state ^ (state >> 30)) * 0xBF58476D1CE4E5B9;
-    z = (z ^ (z >> 27)) * 0x94D049BB133111EB;
-    out[i] = static_cast<uint32_t>(z >> 40) >= threshold ? scale : 0;
+    uint64_t z = (state ^ (state >> 30U)) * 0xBF58476D1CE4E5B9;
+    z = (z ^ (z >> 27U)) * 0x94D049BB133111EB;
+    out[i] = static_cast<uint32_t>(z >> 40U) >= threshold ? scale : 0;
   }
 }
 

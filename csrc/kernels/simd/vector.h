@@ -60,7 +60,7 @@ template <class T>
   if constexpr (std::is_same_v<T, float>) {
     return raw;
   } else {
-    return __builtin_bit_cast(Vec, from_lanes<Bits>(kEachLane, [&](int i) -> uint32_t { return raw[i]; }) << 16);
+    return __builtin_bit_cast(Vec, from_lanes<Bits>(kEachLane, [&](int i) -> uint32_t { return raw[i]; }) << 16U);
   }
 }
 
@@ -68,7 +68,7 @@ template <class T>
 template <class Integers>
 [[gnu::always_inline]] inline Integers round_to_bfloat16(auto x) {
   const auto bits = __builtin_bit_cast(Integers, x);
-  return (bits & 0x7FFFFFFF) > 0x7F800000 ? 0x7FC0 : (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;
+  return (bits & 0x7FFFFFFFU) > 0x7F800000 ? 0x7FC0 : (bits + 0x7FFFU + ((bits >> 16U) & 1U)) >> 16U;
 }
 
 [[gnu::always_inline]] inline void store(float* to, Vec x, int64_t count = kLanes) {
@@ -106,8 +106,8 @@ template <int kDistance = kLanes / 2>
   if constexpr (kDistance == 0) {
     return x[0];
   } else {
-    const Vec swapped = shuffle(kEachLane, x, x, [](int i) { return i ^ kDistance; });
-    return fold_lanes<kDistance / 2>(combine(x, swapped), combine);
+    const Vec rotated = shuffle(kEachLane, x, x, [](int i) { return (i + kDistance) % kLanes; });
+    return fold_lanes<kDistance / 2>(combine(x, rotated), combine);
   }
 }
 
@@ -136,7 +136,7 @@ template <int kDistance = kLanes / 2>
   const Vec shifted = x * 1.44269504F + kRounder;
   const Vec n = shifted - kRounder;
   const Vec r = (x - n * 0.693145752F) - n * 1.42860677e-6F;
-  const Vec power = __builtin_bit_cast(Vec, __builtin_bit_cast(Bits, shifted) << 23);
+  const Vec power = __builtin_bit_cast(Vec, __builtin_bit_cast(Bits, shifted) << 23U);
   // Grouped in pairs, the terms make a chain half as long as Horner's rule does.
   const Vec square = r * r;
   const Vec tail =
@@ -149,11 +149,11 @@ template <int kBlock>
 [[gnu::always_inline]] inline void swap_blocks(Vec (&rows)[kLanes]) {
   if constexpr (kBlock < kLanes) {
     unrolled<kLanes>([&](int r) {
-      if ((r & kBlock) != 0) return;
+      if (r / kBlock % 2 != 0) return;
       const Vec a = rows[r];
-      const Vec b = rows[r | kBlock];
-      rows[r] = shuffle(kEachLane, a, b, [](int i) { return (i & kBlock) != 0 ? kLanes + i - kBlock : i; });
-      rows[r | kBlock] = shuffle(kEachLane, a, b, [](int i) { return i + ((i & kBlock) != 0 ? kLanes : kBlock); });
+      const Vec b = rows[r + kBlock];
+      rows[r] = shuffle(kEachLane, a, b, [](int i) { return i / kBlock % 2 != 0 ? kLanes + i - kBlock : i; });
+      rows[r + kBlock] = shuffle(kEachLane, a, b, [](int i) { return i + (i / kBlock % 2 != 0 ? kLanes : kBlock); });
     });
     swap_blocks<2 * kBlock>(rows);
   }
