@@ -47,7 +47,11 @@ Tensor to_copy(const Tensor& self, optional<at::ScalarType> dtype, optional<at::
   return at::empty_like(self, dtype, layout, device, pin_memory, format).copy_(self);
 }
 
-Tensor copy_from(const Tensor& source, const Tensor& destination, bool /*non_blocking*/) {
+// ATen's own would pass through `_copy_from`, where a conjugated destination is replaced by a copy.
+Tensor& copy_(Tensor& destination, const Tensor& source, bool /*non_blocking*/) {
+  TORCH_CHECK(!destination._is_zerotensor(), "ZeroTensors are immutable");
+  if (source._is_zerotensor()) return destination.zero_();
+  if (destination.is_same(source) || destination.is_meta()) return destination;
   at::assert_no_internal_overlap(destination);
   at::assert_no_partial_overlap(destination, source);
   TORCH_CHECK_NOT_IMPLEMENTED(!source.is_meta(), "Cannot copy out of meta tensor; no data!");
@@ -121,7 +125,7 @@ TORCH_LIBRARY_IMPL(aten, XLA, m) {
   m.impl("set_.source_Storage_storage_offset", TORCH_FN(set_storage));
   m.impl("is_set_to", TORCH_FN(at::native::is_set_to));
   m.impl("_to_copy", TORCH_FN(to_copy));
-  m.impl("_copy_from", TORCH_FN(copy_from));
+  m.impl("copy_", TORCH_FN(copy_));
   m.impl("_copy_from_and_resize", TORCH_FN(copy_from_and_resize));
   m.impl("_local_scalar_dense", TORCH_FN(item));
   m.impl("equal", TORCH_FN(equal));

@@ -4,8 +4,10 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/ops/empty.h>
 #include <c10/util/ScopeExit.h>
+#include <c10/util/strides.h>
 
 #include <map>
+#include <set>
 
 #include "device/clean_state.h"
 #include "graph/executor.h"
@@ -99,6 +101,43 @@ bool can_rehearse(const Operator& op) {
          !draws_from_global_state;
 }
 
+// A call that is too large to rehearse still has its dtypes tried, on a small call of the same form.
+void rehearse_dtypes(const Operator& op, Arguments arguments) {
+  constexpr int64_t kLargestSize = 4;
+  std::set<int64_t> shrunk;
+  Stack small;
+  for (const c10::IValue& argument : arguments) {
+    small.push_back(map_tensors(argument, [&](const at::Tensor& t) {
+      if (is_host_scalar(t)) return t;
+      c10::DimVector sizes(t.sizes());
+      for (int64_t& size : sizes) {
+        if (size > kLargestSize) shrunk.insert(std::exchange(size, kLargestSize));
+      }
+      return make_empty(sizes, c10::contiguous_strides(sizes), t.scalar_type());
+    }));
+  }
+  for (c10::IValue& argument : small) {
+    if (!argument.isIntList()) continue;
+    std::vector<int64_t> sizes = argument.toIntVector();
+    std::ranges::replace_if(sizes, [&](int64_t size) { return shrunk.contains(size); }, kLargestSize);
+    argument = sizes;
+  }
+  try {
+    // The CPU kernel gets only a call that is still consistent, and still small.
+    if (count_elements(small) + count_elements(ask_meta(op, small)) > kRehearsedElements) return;
+  } catch (const std::exception& error) {
+    if (is_interruption(error)) throw;
+    return;
+  }
+  try {
+    run_on_cpu(op, small, [](const at::Tensor& t) { return at::empty(t.sizes(), t.scalar_type()).fill_(1); });
+  } catch (const c10::NotImplementedError&) {
+    throw;
+  } catch (const c10::Error& error) {
+    if (error.msg().find("type") != std::string::npos) throw;  // Anything else may be the stand-ins' fault.
+  }
+}
+
 bool shape_depends_on_data(const Operator& op, Arguments arguments) {
   if (op.name == "aten::index") {
     bool mask = false;
@@ -150,10 +189,12 @@ Inferred infer(const Operator& op, Arguments arguments) {
     if (refusal) std::rethrow_exception(refusal);
     return {returns};
   }
-  if (returns && count_elements(arguments) + count_elements(*returns) > kRehearsedElements) return {returns};
   if (!returns && !refusal && op.lowering == nullptr) return {};
   try {
-    return {rehearse(op, arguments), returns.has_value()};
+    if (!returns || count_elements(arguments) + count_elements(*returns) <= kRehearsedElements) {
+      return {rehearse(op, arguments), returns.has_value()};
+    }
+    rehearse_dtypes(op, arguments);
   } catch (const c10::NotImplementedError&) {
     if (!returns || op.lowering == nullptr || !may_outdo_the_cpu(op, arguments)) throw;
   }

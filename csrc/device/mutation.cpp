@@ -42,6 +42,11 @@ Stack twin_arguments(const Operator& op, Arguments arguments) {
     if (name == "dtype" && (!ours || kAccumulateInOut.contains(op.name))) value = out.toTensor().scalar_type();
     if (name == "device") value = out.toTensor().device();
   }
+  // These overwrite all of the tensor, so they neither wait for its old value nor share its fate.
+  if ((op.name == "aten::fill_" || op.name == "aten::zero_") && out.toTensor().is_xla() &&
+      read_storage(out.toTensor())) {
+    stack[0] = make_empty(out.toTensor().sizes(), out.toTensor().strides(), out.toTensor().scalar_type());
+  }
   return stack;
 }
 
