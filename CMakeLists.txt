@@ -53,6 +53,10 @@ if(LAZULI_SANITIZE)
   target_link_options(_XLAC PRIVATE -fsanitize=address,undefined)
 endif()
 
+# Not built by default; it is here so that clang-tidy knows its flags.
+add_library(example_kernel MODULE EXCLUDE_FROM_ALL examples/rms_norm_kernel.cpp)
+target_include_directories(example_kernel SYSTEM PRIVATE ${JAXLIB_DIR}/include)
+
 # The package compares this with the torch that it finds, before it loads the extension.
 file(STRINGS pyproject.toml VERSION REGEX "^version = ")
 string(REGEX MATCH "[0-9][^\"]*" VERSION "${VERSION}")

@@ -58,6 +58,7 @@ struct Whole : torch::autograd::Function<Whole> {
       kept.push_back(used ? tensors[i] : at::Tensor());
     }
     at::AutoDispatchBelowADInplaceOrView below;
+    at::AutoGradMode as_for_atens_ops(true);  // The recorder tells recomputation from the backward pass by this.
     Tensors results = call_op(request->op, std::move(arguments));
     if (saved.derivative->uses_results) std::ranges::copy(results, std::back_inserter(kept));
     context->save_for_backward(std::move(kept));

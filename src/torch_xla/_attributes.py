@@ -1,6 +1,7 @@
 """The names and attributes that a composite may have."""
 
 from collections.abc import Mapping
+from typing import Any
 
 Attributes = dict[str, object]
 
@@ -16,7 +17,7 @@ def check_attributes(composite: str, attributes: Mapping[str, object]) -> Attrib
     """Return the attributes as plain values and lists of one type each."""
     checked: Attributes = {}
     for key, value in attributes.items():
-        items = list(value) if isinstance(value, list | tuple) else [value]
+        items: list[Any] = list(value) if isinstance(value, list | tuple) else [value]
         kinds = {next((k for k in (bool, int, float, str) if isinstance(item, k)), None) for item in items}
         if kinds == {int, float}:
             kinds, items = {float}, [float(item) for item in items]

@@ -48,7 +48,7 @@ def _run(
         return body(operands)
 
     for operand in operands:
-        if not operand.is_xla and operand.dim() > 0:
+        if operand.device.type != "xla" and operand.dim() > 0:
             raise RuntimeError(f"{name} expected all tensors on the xla device, but got one on {operand.device}")
     operands = [operand.to("xla") for operand in operands]
     call = Call(name, version, attributes())

@@ -26,7 +26,7 @@ def _from_entry_points(device_type: str) -> Plugin | None:
     for entry in metadata.entry_points(group="torch_xla.plugins"):
         if entry.name.upper() == device_type:
             plugin = entry.load()()
-            options = getattr(plugin, "client_create_options", dict)()
+            options: dict[str, object] | None = getattr(plugin, "client_create_options", dict)()
             return os.fspath(plugin.library_path()), dict(options or {})
     for entry in metadata.entry_points(group="jax_plugins"):
         named = device_type in (entry.name.upper(), entry.name.upper().removeprefix("XLA_").rstrip("0123456789"))

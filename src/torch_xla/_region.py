@@ -20,7 +20,7 @@ Backward = Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor | None
 def can_record(tensors: Sequence[Tensor]) -> bool:
     """Return whether these are plain xla tensors, outside any transform that must see the body's ops."""
     return (
-        any(tensor.is_xla for tensor in tensors)
+        any(tensor.device.type == "xla" for tensor in tensors)
         and all(type(tensor) in (Tensor, torch.nn.Parameter) for tensor in tensors)
         and not torch.compiler.is_compiling()
         and not torch._C._are_functorch_transforms_active()
@@ -90,7 +90,8 @@ class Call:
                 raise RuntimeError(
                     f"{self.name} has its own backward, so each tensor that needs a gradient must be an argument"
                 )
-            return list(_Composite.apply(self, *operands, *(outer for _, outer in self.captured)))
+            apply: Callable[..., tuple[Tensor, ...]] = _Composite.apply
+            return list(apply(self, *operands, *(outer for _, outer in self.captured)))
         finally:
             self.region.set_open(False)
 

@@ -27,7 +27,7 @@ def _retarget(module: fx.GraphModule) -> fx.GraphModule:
     def end(tensors: Sequence[Tensor], mark: str) -> list[Tensor]:
         return tensors_in(builders.pop(mark).mark_outputs(*tensors))
 
-    def move(value: object) -> object:
+    def move(value: Any) -> Any:
         return torch.device("xla", 0) if isinstance(value, torch.device) else value
 
     replacements = {torch.ops.lazuli.mark_inputs.default: begin, torch.ops.lazuli.mark_outputs.default: end}

@@ -1,0 +1,182 @@
+"""When graphs are cut, compiled and run."""
+
+import threading
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import torch_xla
+import torch_xla.core.xla_model as xm
+import torch_xla.debug.metrics as met
+from tests.helpers import compiles, run_python, times
+
+DTYPES = [
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128),
+]
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_every_dtype_computes_and_converts(dtype):
+    x = torch.tensor([0, 1, 2, 7]).to(dtype)
+    with warnings.catch_warnings(action="ignore"):
+        expected, actual = ([t * t + t, *(t.to(other) for other in DTYPES)] for t in (x, x.to("xla")))
+    torch_xla.sync()
+    torch.testing.assert_close([t.cpu() for t in actual], expected, rtol=0, atol=0)
+
+
+def test_64_bit_values_keep_all_their_bits():
+    assert (torch.tensor([2**62]).to("xla") + (2**40 + 1)).item() == 2**62 + 2**40 + 1
+    assert (torch.ones(1, dtype=torch.float64).to("xla") * 0.1).item() == 0.1
+    assert torch.tensor([2**64 - 1], dtype=torch.uint64).to("xla").item() == 2**64 - 1
+
+
+def test_an_upload_does_not_follow_later_writes_on_the_host():
+    host = torch.zeros(1 << 18)
+    device = host.to("xla")
+    host += 1
+    assert device.sum().item() == 0
+
+
+@pytest.mark.parametrize("composites", ["default", "all"])
+@pytest.mark.parametrize("calls_sync", [True, False])
+def test_a_training_loop_stops_compiling_whatever_its_schedule_and_dropout_do(calls_sync, composites):
+    dropout = nn.Dropout()
+    model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), dropout, nn.Linear(8, 4)).to("xla")
+    optimizer = torch.optim.AdamW(model.parameters())
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=12)
+    counts = []
+    with torch_xla.set_composites(composites):
+        for step in range(10):
+            dropout.p = 0.1 + step / 20
+            optimizer.zero_grad()
+            y = model(torch.randn(6, 4).to("xla"))[None]
+            F.scaled_dot_product_attention(y, y, y, dropout_p=dropout.p).square().mean().backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0 + step)
+            optimizer.step()
+            schedule.step()
+            if calls_sync:
+                torch_xla.sync()
+            counts.append((compiles(), times("ExecuteTime")))
+    assert counts[-1][0] == counts[3][0]
+    assert counts[-1][1] - counts[3][1] == 6
+
+
+def test_numbers_of_a_decomposed_op_do_not_recompile():
+    x, counts = torch.linspace(0.1, 0.9, 5), []
+    for weight in (0.3, 0.4, 0.5):
+        torch.testing.assert_close(
+            torch.heaviside(x.to("xla") - weight, x.to("xla")).cpu(), torch.heaviside(x - weight, x)
+        )
+        torch.testing.assert_close(
+            torch.renorm(x.to("xla")[None], 2, 0, weight).cpu(), torch.renorm(x[None], 2, 0, weight)
+        )
+        counts.append(compiles())
+    assert counts[0] == counts[-1]
+
+
+def test_a_host_read_runs_only_what_it_needs_and_nothing_twice():
+    calls = []
+    with torch_xla.register_kernel("composite.silu", lambda x: calls.append(1) or F.silu(x)):
+        hidden = F.silu(torch.ones(3).to("xla"))
+        later = hidden * 3
+        assert (torch.ones(2).to("xla") + 1).tolist() == [2, 2]
+        assert not calls
+        total = hidden.sum()
+        del hidden
+        assert later.sum().item() == pytest.approx(3 * total.item())
+    assert len(calls) == 1
+
+
+def test_sync_returns_while_the_graph_runs():
+    release = threading.Event()
+    with torch_xla.register_kernel("composite.silu", lambda x: x if release.wait(30) else None):
+        matrix = torch.ones(512, 512).to("xla")
+        y = F.silu((matrix * 2).exp().sum(0)) + 1
+        torch_xla.sync()
+        release.set()
+        assert y.shape == (512,)
+        xm.wait_device_ops()
+
+
+def test_an_update_in_place_reuses_the_buffer_unless_the_old_value_is_wanted():
+    x = torch.zeros(1 << 20).to("xla")
+    for keep in (False, True):
+        old = x.clone() if keep else None
+        used = torch.xla.memory_allocated()
+        x += 1
+        torch_xla.sync(wait=True)
+        assert torch.xla.memory_allocated() - used in range(keep * x.nbytes - 1024, keep * x.nbytes + 1024)
+    assert (old[0].item(), x[0].item()) == (1, 2)
+
+
+def test_threads_record_and_read_at_once():
+    shared, results = torch.arange(4.0).to("xla") * 2, {}
+
+    def work(index):
+        weight = torch.full((4,), float(index)).to("xla").requires_grad_()
+        for _ in range(15):
+            (weight * shared).sum().backward()
+            torch_xla.sync() if index % 2 else weight.grad.cpu()
+        results[index] = weight.grad.tolist()
+
+    threads = [threading.Thread(target=work, args=(index,)) for index in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert results == {index: [0, 30, 60, 90] for index in range(4)}
+
+
+@pytest.mark.slow
+def test_a_chain_of_100000_ops_runs_in_a_few_equal_pieces():
+    x, before = torch.zeros(4).to("xla"), compiles()
+    for _ in range(50_000):
+        x = (x + 1).abs()
+    assert x.tolist() == [50_000] * 4
+    assert compiles() - before <= 4
+
+
+def test_a_long_chain_that_nobody_reads_is_freed():
+    chain = torch_xla.composite("test.chain")(lambda x: [x := x.neg() for _ in range(100_000)][0])
+    assert chain(torch.ones(1).to("xla")).item() == -1
+
+
+@pytest.mark.slow
+def test_a_loop_that_never_syncs_or_reads_does_not_hoard_its_uploads():
+    printed = run_python("""
+        import torch, torch_xla.debug.metrics as met
+        total, batch = torch.zeros((), device="xla"), torch.ones(1 << 22)
+        for _ in range(400):
+            total += batch.to("xla").mean()
+        print(total.item(), torch.xla.max_memory_allocated() >> 20, met.metric_data("CompileTime")[0])
+    """).stdout.split()
+    assert float(printed[0]) == 400
+    assert int(printed[1]) < 1200  # Of 6,400 MiB uploaded.
+    assert int(printed[2]) <= 4
+
+
+def test_a_fallback_is_right_counted_and_warned_about_once_at_the_users_line():
+    printed = run_python("""
+        import warnings, torch, torch_xla.debug.metrics as met
+        warnings.simplefilter("always")
+        x = torch.tensor([[2.0, 0.0], [0.0, 3.0]]).to("xla")
+        print([torch.linalg.eigvalsh(x * n).tolist() for n in (1, 2)], x.nonzero().tolist())
+        print(met.counter_value("aten::_linalg_eigh"), met.counter_value("aten::nonzero"))
+    """)
+    assert printed.stdout.splitlines() == ["[[2.0, 3.0], [4.0, 6.0]] [[0, 0], [1, 1]]", "2 1"]
+    assert printed.stderr.count("<string>:5: FallbackWarning: aten::_linalg_eigh") == 1
+
+
+def test_strict_mode_makes_a_fallback_an_error():
+    x = torch.ones(2).to("xla")
+    met.clear_all()
+    with torch_xla.strict():
+        with pytest.raises(RuntimeError, match=r"aten::nonzero.*strict"):
+            x.nonzero()
+        x[x > 0] = 5
+    assert x.tolist() == [5, 5]
+    assert not met.executed_fallback_ops()

@@ -1,0 +1,71 @@
+"""Other platforms, through a PJRT plugin that also runs on the CPU."""
+
+import importlib.util
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import run_python
+
+TRAIN = """
+    import torch, torch_xla, torch_xla.runtime as xr
+    from torch import nn
+
+    def train(device):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 8), nn.GELU(), nn.LayerNorm(8), nn.Linear(8, 3)).to(device)
+        torch_xla.mark_composites(model, {nn.LayerNorm: "acme.norm"})
+        optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+        x, target, losses = torch.randn(6, 4).to(device), torch.randint(3, (6,)).to(device), []
+        for _ in range(3):
+            optimizer.zero_grad()
+            loss = nn.functional.cross_entropy(model(x), target)
+            loss.backward()
+            optimizer.step()
+            torch_xla.sync()
+            losses.append(loss.item())
+        return losses, model(x).detach().bfloat16().cpu(), torch.linalg.eigvalsh(x[:4]).cpu()
+
+    torch.testing.assert_close(train("xla"), train("cpu"))
+    print(xr.device_type())
+"""
+
+
+@pytest.fixture
+def library():
+    if importlib.util.find_spec("xla_plugins") is None:
+        pytest.skip("xla-cpu-pjrt has no wheel for this machine")
+    return Path(importlib.util.find_spec("xla_plugins.xla_cpu_pjrt").origin).with_name("xla_cpu_pjrt.so")
+
+
+def test_a_plugin_named_by_its_path_trains_and_receives_the_composites(library, tmp_path):
+    flags = f"--xla_dump_to={tmp_path} --xla_dump_hlo_as_text"
+    assert run_python(TRAIN, PJRT_DEVICE="acme", PJRT_LIBRARY_PATH=str(library), XLA_FLAGS=flags).stdout == "ACME\n"
+    received = "".join(path.read_text() for path in tmp_path.glob("*before_optimizations.txt"))
+    for name in ("composite.gelu", "composite.gelu_backward", "acme.norm", "acme.norm_backward"):
+        assert f'composite.name="{name}"' in received
+    assert "lazuli_host_call" not in received
+
+
+@pytest.mark.parametrize("entry", ["[torch_xla.plugins]\nacme = acme_xla:Plugin", "[jax_plugins]\nxla_acme = acme_xla"])
+def test_a_plugin_is_found_by_its_entry_point(library, tmp_path, entry):
+    package, info = tmp_path / "acme_xla", tmp_path / "acme_xla-1.0.dist-info"
+    for folder in (package, info):
+        folder.mkdir()
+    (package / "pjrt_plugin.so").symlink_to(library)
+    (package / "__init__.py").write_text(
+        f"class Plugin:\n    def library_path(self):\n        return {str(library)!r}\n"
+    )
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: acme_xla\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text(entry)
+    path = os.pathsep.join([str(tmp_path), *filter(None, [os.environ.get("PYTHONPATH")])])
+    source = "import torch; print((torch.ones(2).to('xla') + 1).tolist())"
+    assert run_python(source, PJRT_DEVICE="ACME", PYTHONPATH=path).stdout == "[2.0, 2.0]\n"
+
+
+def test_a_missing_plugin_gets_the_install_command():
+    if importlib.util.find_spec("libtpu") is not None:
+        pytest.skip("the plugin is installed")
+    result = run_python("import torch; torch.ones(1).to('xla')", check=False, PJRT_DEVICE="TPU")
+    assert "pip install '.[tpu]'" in result.stderr
