@@ -65,7 +65,7 @@ class Worker:
         self._label = f"{settings['name']} on {settings['backend']}"
         self._cache = tempfile.TemporaryDirectory(prefix="inductor-cache-")
         environment = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": self._cache.name}
-        if settings["backend"] != "xla":  # The peers run as if this project were not installed.
+        if not settings["backend"].startswith("xla"):  # The peers run as if this project were not installed.
             environment |= {"USE_TORCH_XLA": "0", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
         self._process = subprocess.Popen(
             [sys.executable, "-m", __name__, json.dumps(settings)],

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 Batch = dict[str, torch.Tensor]
-BACKENDS = ("xla", "eager", "inductor")
+BACKENDS = ("xla", "xla-marked", "eager", "inductor")
 
 
 @dataclass(frozen=True)
@@ -117,16 +117,20 @@ class TrainingStep:
     """Calling it runs one step to the end and returns the loss. The peers get fused AdamW, their fastest."""
 
     def __init__(self, name: str, backend: str, autocast: bool = False, batch_multiplier: float = 1) -> None:
-        self.device = "xla" if backend == "xla" else "cpu"
+        on_xla = backend.startswith("xla")
+        self.device = "xla" if on_xla else "cpu"
         self._sync: Callable[[], None] = lambda: None
-        if backend == "xla":
+        model, batch = build(name, batch_multiplier)
+        if on_xla:
             import torch_xla
 
             self._sync = partial(torch_xla.sync, wait=True)
-        model, batch = build(name, batch_multiplier)
+            if backend == "xla-marked":  # What a user's composite costs: each norm is one.
+                norms = {type(module) for module in model.modules() if "Norm" in type(module).__name__}
+                torch_xla.mark_composites(model, dict.fromkeys(norms, "benchmark.norm"))
         self.model = model.to(self.device)
         self.batch = {key: value.to(self.device) for key, value in batch.items()}
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-4, fused=None if backend == "xla" else True)
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-4, fused=None if on_xla else True)
         self._forward = torch.compile(self.model) if backend == "inductor" else self.model
         self._autocast = autocast
         self.recording_seconds = 0.0

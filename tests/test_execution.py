@@ -141,7 +141,13 @@ def test_a_chain_of_100000_ops_runs_in_a_few_equal_pieces():
 
 
 def test_a_long_chain_that_nobody_reads_is_freed():
-    chain = torch_xla.composite("test.chain")(lambda x: [x := x.neg() for _ in range(100_000)][0])
+    @torch_xla.composite("test.chain")  # Nothing cuts the chain inside a composite.
+    def chain(x):
+        unread = x
+        for _ in range(100_000):
+            unread = unread.neg()
+        return -x
+
     assert chain(torch.ones(1).to("xla")).item() == -1
 
 

@@ -198,9 +198,10 @@ def test_a_training_step_runs_with_jaxlib_and_no_torch(tmp_path):
         meta = json.loads((root / "functions/forward.meta").read_text())
         client = xc.make_cpu_client()
         device = client.local_devices()[0]
-        sharding = xc.GSPMDSharding(xc.DeviceList((device,)), xc.HloSharding.replicate())
-        program = client.compile_and_load((root / meta["module"]).read_bytes(), xc.DeviceList((device,)), xc.CompileOptions())
-        kind = lambda port: types.SimpleNamespace(shape=tuple(port["shape"]), dtype=np.dtype(port["dtype"]), weak_type=False)
+        devices = xc.DeviceList((device,))
+        sharding = xc.GSPMDSharding(devices, xc.HloSharding.replicate())
+        program = client.compile_and_load((root / meta["module"]).read_bytes(), devices, xc.CompileOptions())
+        kind = lambda p: types.SimpleNamespace(shape=tuple(p["shape"]), dtype=np.dtype(p["dtype"]), weak_type=False)
         given = iter(json.loads(sys.argv[2]))
         values = {}
         for port in meta["inputs"]:
@@ -208,7 +209,8 @@ def test_a_training_step_runs_with_jaxlib_and_no_torch(tmp_path):
             values[port["name"]] = xc.batched_device_put(kind(port), sharding, [array], [device], enable_x64=True)
         handlers = [xc.array_result_handler(kind(port), sharding, True, True) for port in meta["outputs"]]
         for _ in range(3):
-            outputs = program.execute_sharded([values[port["name"]] for port in meta["inputs"]]).consume_with_handlers(handlers)
+            operands = [values[port["name"]] for port in meta["inputs"]]
+            outputs = program.execute_sharded(operands).consume_with_handlers(handlers)
             values.update({port["name"]: output for port, output in zip(meta["outputs"], outputs)})
             print(np.asarray(memoryview(values["result 0"].block_until_ready())))
         """,

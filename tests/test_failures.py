@@ -57,6 +57,12 @@ def test_mixed_devices_raise_at_the_call(mix):
     assert torch.equal(device.cpu(), host)
 
 
+def test_a_number_that_overflows_raises_after_one_that_fits():
+    assert torch.full((2,), 200, dtype=torch.uint8, device="xla").tolist() == [200, 200]
+    with pytest.raises(RuntimeError, match="overflow"):
+        torch.full((2,), 300, dtype=torch.uint8, device="xla")
+
+
 def test_a_device_that_does_not_exist_is_an_error():
     with pytest.raises(RuntimeError, match="no device xla:3"):
         torch.ones(1).to("xla:3")

@@ -143,11 +143,11 @@ def test_checkpointing_saves_memory():
         import resource, sys, torch, torch_xla
         from torch import nn
         from torch.utils.checkpoint import checkpoint
-        blocks = nn.ModuleList(nn.Sequential(nn.Linear(32, 1024), nn.GELU(), nn.Linear(1024, 32)) for _ in range(12)).to("xla")
-        x = torch.randn(8192, 32).to("xla").requires_grad_()
+        blocks = [nn.Sequential(nn.Linear(32, 1024), nn.GELU(), nn.Linear(1024, 32)).to("xla") for _ in range(12)]
+        x, mode = torch.randn(8192, 32).to("xla").requires_grad_(), sys.argv[1]
         start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         for block in blocks:
-            x = x + (block(x) if sys.argv[1] == "off" else checkpoint(block, x, use_reentrant=sys.argv[1] == "reentrant"))
+            x = x + (block(x) if mode == "off" else checkpoint(block, x, use_reentrant=mode == "reentrant"))
         x.sum().backward()
         torch_xla.sync(wait=True)
         print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - start)

@@ -529,10 +529,7 @@ def test_stock_checkpoint_gives_plain_gradients():
         torch.manual_seed(0)
         block = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2)).to(device)
         x = torch.randn(5, 3).to(device).requires_grad_()
-        if checkpoint_options:
-            y = torch.utils.checkpoint.checkpoint(block, x, **checkpoint_options)
-        else:
-            y = block(x)
+        y = torch.utils.checkpoint.checkpoint(block, x, **checkpoint_options) if checkpoint_options else block(x)
         y.square().sum().backward()
         sync()
         return y, x.grad, gradients(block)

@@ -111,6 +111,7 @@ struct DeviceGuard final : c10::impl::DeviceGuardImplInterface {
               c10::EventFlag /*flag*/) const override {}
   void block(void* /*event*/, const c10::Stream& /*stream*/) const override {}
   bool queryEvent(void* /*event*/) const override { return true; }
+  void synchronizeEvent(void* /*event*/) const override { synchronizeDevice(0); }
   void synchronizeStream(const c10::Stream& /*stream*/) const override { synchronizeDevice(0); }
   void synchronizeDevice(c10::DeviceIndex /*index*/) const override {
     graph::launch_pending();

@@ -72,6 +72,19 @@ at::Scalar scalar_in(const at::Tensor& tensor) {
   return tensor.item();
 }
 
+// Eager refuses some numbers that the result's dtype cannot hold, and a remembered recipe has not seen this one.
+bool may_overflow(const Recipe& recipe, Arguments arguments) {
+  hlo::DType dtype = recipe.results[0] ? recipe.results[0]->type.dtype : hlo::DType::Bool;
+  if (!hlo::is_integer(dtype) && dtype != hlo::DType::F16) return false;
+  double limit = dtype == hlo::DType::F16 ? 65504 : std::ldexp(1, 8 * static_cast<int>(byte_size(dtype)) - 1) - 1;
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    if (recipe.arguments[i].kind != Kind::Number) continue;
+    double size = std::abs(arguments[i].toScalar().toComplexDouble());
+    if (size > limit || std::isnan(size)) return true;
+  }
+  return false;
+}
+
 graph::Data read_operands(const Operator& op, const Recipe& recipe, Arguments arguments) {
   graph::Data operands;
   auto next_dtype = [&] { return recipe.operands[operands.size()].type.dtype; };
@@ -195,6 +208,7 @@ void record_call(const Operator& op, Stack& stack) {
   RecipePtr recipe = find_recipe(op, arguments, op.lowering == nullptr);
   if (recipe->action == Action::AskWithNumbers) recipe = find_recipe(op, arguments, true);
   if (recipe->action == Action::Cut) return cut_and_run_on_cpu(op, stack);
+  if (may_overflow(*recipe, arguments)) make_recipe(op, arguments, false);
   if (recipe->fallback && graph::settings()->kernels_for(*recipe).empty()) report_fallback(op);
   if (graph::should_launch_before(*recipe)) graph::launch_pending();
   auto results = record_recipe(recipe, read_operands(op, *recipe, arguments));

@@ -12,6 +12,7 @@ namespace {
 
 // Above the step of any model that we know of, so that a program that syncs sees no other cuts.
 constexpr size_t kMaxPendingNodes = 32768;
+constexpr int kMaxPendingDepth = 8192;
 constexpr int64_t kMaxPendingBytes = int64_t{1} << 30;
 
 std::atomic<uint64_t> next_sequence = 1;
@@ -22,6 +23,21 @@ struct Pending {
   void compact() {
     std::erase_if(nodes, std::mem_fn(&std::weak_ptr<Node>::expired));
     next_compaction = nodes.size() + std::max<size_t>(nodes.size() / 8, 1024);
+  }
+
+  // The length of the longest chain. It borrows the nodes' scratch space, which no walk is using.
+  int depth() const {
+    int deepest = 0;
+    for (const auto& weak : nodes) {
+      NodePtr node = weak.lock();
+      if (!node) continue;
+      node->visit.uses = 1;
+      for (const DatumPtr& operand : node->operands) {
+        if (operand->node) node->visit.uses = std::max(node->visit.uses, operand->node->visit.uses + 1);
+      }
+      deepest = std::max(deepest, node->visit.uses);
+    }
+    return deepest;
   }
 
   // The signature that recurs least often: in a loop, one that comes once in each turn.
@@ -141,7 +157,8 @@ Data record(SignaturePtr signature, Data operands, int64_t offset) {
   all.nodes.push_back(node);
   if (all.nodes.size() >= all.next_compaction) {
     all.compact();
-    if (all.nodes.size() >= kMaxPendingNodes) all.full = true;
+    size_t size = all.nodes.size();
+    if (size >= kMaxPendingNodes || (size >= kMaxPendingDepth && all.depth() >= kMaxPendingDepth)) all.full = true;
   }
   return results;
 }
