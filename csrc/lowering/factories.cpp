@@ -25,25 +25,21 @@ LOWER("arange", [](V /*end*/) { return positions(DType::I64); });
 LOWER("arange.start", [](V start, V /*end*/) { return arange(start, constant(DType::I64, 1)); });
 LOWER("arange.start_step", [](V start, V /*end*/, V step) { return arange(start, step); });
 
-// Each half counts from its own end, so that both ends are exact.
-Value evenly_spaced(V start, V end, int64_t steps) {
+// Eager rounds the ends to the result's dtype. Each half counts from its own end, so that both ends are exact.
+Value evenly_spaced(V first, V last, int64_t steps) {
+  DType precise = is_complex(result_type().dtype) ? DType::C128 : DType::F64;
+  Value start = convert(promote(first), precise);
+  Value end = convert(promote(last), precise);
   if (steps == 1) return reshape(start, {1});
   Value index = positions(DType::I64);
-  Value step = (end - start) / (steps - 1);
-  return where(index < steps / 2, start + step * convert(index, step.dtype()),
-               end - step * convert(steps - 1 - index, step.dtype()));
+  Value step = divide(end - start, steps - 1);
+  return where(index < steps / 2, start + step * convert(index, precise),
+               end - step * convert(steps - 1 - index, precise));
 }
 
-Value precise(V x) { return convert(x, is_complex(result_type().dtype) ? DType::C128 : DType::F64); }
-
-LOWER("linspace linspace.Tensor_Tensor linspace.Tensor_Scalar linspace.Scalar_Tensor",
-      [](V start, V end, int64_t steps) {
-        return evenly_spaced(precise(promote(start)), precise(promote(end)), steps);
-      });
+LOWER("linspace linspace.Tensor_Tensor linspace.Tensor_Scalar linspace.Scalar_Tensor", evenly_spaced);
 LOWER("logspace logspace.Tensor_Tensor logspace.Tensor_Scalar logspace.Scalar_Tensor",
-      [](V start, V end, int64_t steps, double base) {
-        return pow(base, evenly_spaced(precise(start), precise(end), steps));
-      });
+      [](V start, V end, int64_t steps, double base) { return pow(base, evenly_spaced(start, end, steps)); });
 
 }  // namespace
 }  // namespace lazuli::lowering
