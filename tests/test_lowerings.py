@@ -78,6 +78,13 @@ def test_unary_functions_at_the_edges(names, dtype):
     assert_like_eager(each(names), EDGES.to(dtype))
 
 
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float32, torch.float64], ids=str)
+def test_vectorized_loops_call_their_routines_properly(dtype):
+    x = (randn(20, 200).sigmoid() * 0.9 + 0.05).to(dtype)
+    assert_like_eager(each("atan asin acos tan tanh erf exp expm1 log log1p sin cos rsqrt sigmoid"), x)
+    assert_like_eager(lambda x: x.atan2(torch.ones_like(x)), x)
+
+
 def test_activations_and_their_gradients_saturate():
     names = "relu relu6 gelu silu mish elu selu softplus logsigmoid leaky_relu hardtanh hardswish hardsigmoid"
     x = torch.tensor([0, 3, -3, 1, -1, 6, 20, -20, 100, -100, 1e4, -1e4])

@@ -46,15 +46,23 @@ Value zeta(V exponent, V offset) {
   return where(is_split, part(0) + pow(-1, s) * (part(1) - part(2)), part(0));
 }
 
-LOWER_POINTWISE("special_zeta special_zeta.self_scalar special_zeta.other_scalar",
-                [](V s, V q) { return where((s > 1) & (q <= 0) & (q == floor(q)), highest(DType::F64), zeta(s, q)); });
+LOWER_POINTWISE("special_zeta special_zeta.self_scalar special_zeta.other_scalar", [](V s, V q) {
+  Value is_pole = (s == 1) | ((q <= 0) & (q == floor(q)));
+  return where(s < 1, std::numeric_limits<double>::quiet_NaN(), where(is_pole, highest(DType::F64), zeta(s, q)));
+});
 
 Value digamma(V x) { return where(x == 0, -1 / x, unary("chlo.digamma", x)); }
+
+// By reflection, as eager's, which is therefore huge but finite at the negative integers.
+Value trigamma(V x) {
+  Value right = binary("chlo.zeta", 2, where(x < 0.5, 1 - x, x));
+  return where(x < 0.5, square(pi / sin(pi * x)) - right, right);
+}
 
 LOWER_POINTWISE("lgamma", [](V x) { return unary("chlo.lgamma", x); });
 LOWER_POINTWISE("digamma", digamma);
 LOWER_POINTWISE("polygamma", [](int64_t n, V x) {
-  if (n == 0) return digamma(x);
+  if (n <= 1) return n == 0 ? digamma(x) : trigamma(x);
   Value total = where((x <= 0) & (x == floor(x)), highest(DType::F64), zeta(constant(DType::F64, n + 1), x));
   return (n % 2 == 0 ? -1 : 1) * std::tgamma(static_cast<double>(n + 1)) * total;
 });

@@ -77,7 +77,7 @@ LOWER_POINTWISE("cos", cos);
 LOWER_POINTWISE("tan", [](V x) { return unary("stablehlo.tan", x); });
 LOWER_POINTWISE("asin", [](V x) { return unary("chlo.asin", x); });
 LOWER_POINTWISE("acos", [](V x) { return unary("chlo.acos", x); });
-LOWER_POINTWISE("atan", [](V x) { return unary("chlo.atan", x); });
+LOWER_POINTWISE("atan", [](V x) { return is_complex(x.dtype()) ? unary("chlo.atan", x) : atan2(x, 1); });
 LOWER_POINTWISE("sinh", [](V x) { return (expm1(x) - expm1(-x)) / 2; });
 LOWER_POINTWISE("cosh", [](V x) { return (exp(x) + exp(-x)) / 2; });
 LOWER_POINTWISE("tanh", tanh);

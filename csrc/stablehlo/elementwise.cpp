@@ -147,7 +147,11 @@ Value max(Operand a, Operand b) { return extremum("stablehlo.maximum", a, b); }
 Value min(Operand a, Operand b) { return extremum("stablehlo.minimum", a, b); }
 Value clamp(const Value& x, Operand low, Operand high) { return min(max(x, low), high); }
 Value pow(Operand a, Operand b) { return binary("stablehlo.power", a, b); }
-Value atan2(Operand a, Operand b) { return binary("stablehlo.atan2", a, b); }
+Value atan2(Operand a, Operand b) {
+  // If XLA sees that `b` is 1 it calls a routine of its own, which crashes with 512-bit vectors.
+  Value y = a.beside(b);
+  return binary("stablehlo.atan2", y, where(is_nan(y), y, b));
+}
 
 Value where(const Value& condition, Operand a, Operand b) {
   Values branches = aligned("where", a, b);
