@@ -66,7 +66,8 @@ def page(results, limit, seed):
 # Op coverage
 
 How the `xla` device does on OpInfo, the op database of PyTorch {torch.__version__.partition("+")[0]}.
-`{command}` writes this page. It checks {extent}.
+`{command}` writes this page.
+It checks {extent}.
 
 {figures(results)}
 
