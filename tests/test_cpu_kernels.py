@@ -68,7 +68,8 @@ def ran(kernel):
 
 def check(kernels, function, inputs, backward=True):
     metrics.clear_counters()
-    results = evaluate(function, inputs, "xla", backward)
+    with torch_xla.verify_kernels():
+        results = evaluate(function, inputs, "xla", backward)
     assert [kernel for kernel in kernels.split() if not ran(kernel)] == []
     assert_all_close(results, evaluate(function, inputs, "cpu", backward))
 

@@ -104,6 +104,8 @@ bool can_rehearse(const Operator& op) {
 // A call that is too large to rehearse still has its dtypes tried, on a small call of the same form.
 void rehearse_dtypes(const Operator& op, Arguments arguments) {
   constexpr int64_t kLargestSize = 4;
+  // Backward kernels trust their shapes to agree, which shrinking may spoil; and autograd gives them the right dtypes.
+  if (op.name.find("_backward") != std::string::npos) return;
   std::set<int64_t> shrunk;
   Stack small;
   for (const c10::IValue& argument : arguments) {
@@ -133,8 +135,10 @@ void rehearse_dtypes(const Operator& op, Arguments arguments) {
     run_on_cpu(op, small, [](const at::Tensor& t) { return at::empty(t.sizes(), t.scalar_type()).fill_(1); });
   } catch (const c10::NotImplementedError&) {
     throw;
-  } catch (const c10::Error& error) {
-    if (error.msg().find("type") != std::string::npos) throw;  // Anything else may be the stand-ins' fault.
+  } catch (const std::exception& error) {
+    std::string_view message = error.what();
+    // Any other complaint may be the stand-ins' fault.
+    if (message.substr(0, message.find('\n')).find("type") != std::string_view::npos) throw;
   }
 }
 
