@@ -198,6 +198,8 @@ Executable::Executable(const std::string& stablehlo, const std::vector<hlo::Type
     if (c.type == "CPU") {
       // This pass would drop the barriers that keep recomputation apart from the forward pass.
       overrides.append(py::make_tuple("xla_disable_hlo_passes", "cse_barrier_expander"));
+      // The older code generator compiles twice as fast, runs no slower, and is the one that heeds the vector width.
+      overrides.append(py::make_tuple("xla_cpu_use_fusion_emitters", false));
       overrides.append(py::make_tuple("xla_cpu_prefer_vector_width", 512));
     }
     py::object options = c.xla.attr("CompileOptions")();
