@@ -182,7 +182,7 @@ def test_a_forked_child_raises_where_it_would_hang():
     "variable", ["XLA_HLO_DEBUG", "XLA_STRICT", "XLA_VERIFY_KERNELS", "XLA_COMPOSITE_OP", "PJRT_DEVICE"]
 )
 def test_a_bad_variable_is_an_error_that_names_it(variable):
-    result = run_python("import torch, torch_xla; torch.ones(1).to('xla')", check=False, **{variable: "perhaps"})
+    result = run_python("import torch; torch.ones(1).to('xla')", check=False, **{variable: "perhaps"})
     assert result.returncode == 1
     assert variable in result.stderr.splitlines()[-1]
     assert "perhaps" in result.stderr.splitlines()[-1].lower()

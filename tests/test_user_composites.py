@@ -193,8 +193,9 @@ def test_a_body_may_not_read_write_or_leak():
     mark = torch_xla.composite("acme.bad")
     with pytest.raises(RuntimeError, match=r"acme.bad reads a tensor's value on the host"):
         mark(lambda a: a * a.sum().item())(x)
-    with pytest.raises(RuntimeError, match=r"acme.bad writes to an input"):
-        mark(lambda a: a.add_(1))(x)
+    for operand in (x, x.clone().requires_grad_()):
+        with pytest.raises(RuntimeError, match=r"acme.bad writes to an input"):
+            mark(lambda a: a.add_(1))(operand)
     with pytest.raises(RuntimeError, match=r"acme.bad writes to an input"):
         mark(lambda a: outside.copy_(a))(x)
     mark(lambda a: kept.append(a + 1) or a * 2)(x)

@@ -10,15 +10,14 @@ checks the tests themselves: those that use a torch_xla API skip and the rest pa
 import contextlib
 import os
 import re
-import subprocess
-import sys
-import textwrap
 
 import pytest
 import torch
 import torch.nn.functional as F
 import torch.utils.checkpoint
 from torch import nn
+
+from tests.helpers import run_python
 
 DEVICE = os.environ.get("ACCEPTANCE_DEVICE", "xla")
 ON_XLA = DEVICE == "xla"
@@ -147,18 +146,6 @@ def composite_builder(name, attributes=None):
 
 def composites(text, name):
     return [line for line in op_lines(text, "composite") if f'"{name}"' in line]
-
-
-def run_in_new_process(source, *arguments, **environment):
-    result = subprocess.run(
-        [sys.executable, "-c", textwrap.dedent(source), *map(str, arguments)],
-        env=os.environ | environment,
-        capture_output=True,
-        text=True,
-        timeout=120,
-        check=False,
-    )
-    assert result.returncode == 0, result.stderr
 
 
 # Autocast
@@ -555,7 +542,7 @@ def test_saved_device_state_loads_without_backend(tmp_path):
     torch.save(expected, tmp_path / "expected.pt")
     torch.save(model.to(DEVICE).state_dict(), tmp_path / "device.pt")
 
-    run_in_new_process(
+    run_python(
         """
         import sys
 

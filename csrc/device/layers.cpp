@@ -93,8 +93,9 @@ const Derivative kRmsNormDerivative{
         },
     .plain =
         [](Arguments a) {
-          return at::compositeimplicitautograd::rms_norm_symint(a[0].toTensor(), c10::fromIntArrayRefSlow(a[1].toIntVector()),
-                                             a[2].toOptional<Tensor>(), a[3].toDouble());
+          return at::compositeimplicitautograd::rms_norm_symint(a[0].toTensor(),
+                                                                c10::fromIntArrayRefSlow(a[1].toIntVector()),
+                                                                a[2].toOptional<Tensor>(), a[3].toDouble());
         },
 };
 

@@ -94,16 +94,30 @@ void add_failed_checks(Run& run) {
   }
 }
 
+// What reading a lost tensor raises. It holds only text: a Python exception could not be dropped under a lock.
+std::exception_ptr loss_to(const std::exception_ptr& failure) {
+  std::string cause;
+  try {
+    std::rethrow_exception(failure);
+  } catch (const c10::Error& error) {
+    cause = error.what_without_backtrace();
+  } catch (const std::exception& error) {
+    cause = error.what();
+  }
+  return std::make_exception_ptr(std::runtime_error("this xla tensor was lost to an earlier failure: " + cause));
+}
+
 // Loses the outputs that the run's failures reached, and throws the earliest, of which the others may be consequences.
 [[noreturn]] void raise_failures(Run& run) {
   std::ranges::stable_sort(run.failures, {}, &Failure::steps);
   for (const Failure& failure : run.failures) {
     std::vector<bool> reached = run.program->graph.outputs_after(failure.steps);
+    std::exception_ptr loss = loss_to(failure.error);
     std::lock_guard lock(state_mutex());
     for (size_t i = 0; i < run.outputs.size(); ++i) {
       DatumPtr output = run.outputs[i].lock();
       if (!output || output->loss || !(failure.steps.empty() || reached[i])) continue;
-      output->loss = failure.error;
+      output->loss = loss;
       output->buffer.reset();
       output->node.reset();
     }
@@ -182,18 +196,6 @@ void run_for(std::span<const DatumPtr> data) {
   run(std::move(lock), std::move(roots));
 }
 
-[[noreturn]] void raise_loss(const std::exception_ptr& loss) {
-  std::string cause;
-  try {
-    std::rethrow_exception(loss);
-  } catch (const c10::Error& error) {
-    cause = error.what_without_backtrace();
-  } catch (const std::exception& error) {
-    cause = error.what();
-  }
-  TORCH_CHECK(false, "this xla tensor was lost to an earlier failure: ", cause);
-}
-
 }  // namespace
 
 void launch_pending() {
@@ -221,7 +223,7 @@ std::vector<runtime::BufferPtr> buffers_of(std::span<const DatumPtr> data) {
   settle();
   std::vector<runtime::BufferPtr> buffers;
   for (const DatumPtr& datum : data) {
-    if (datum->loss) raise_loss(datum->loss);
+    if (datum->loss) std::rethrow_exception(datum->loss);
     buffers.push_back(datum->buffer);
   }
   return buffers;

@@ -67,7 +67,10 @@ void* take_block(size_t alignment, size_t size) {
 }
 
 int allocate(void** address, size_t alignment, size_t size) {
-  if (size >= kSmallestBlock && !forked() && (*address = take_block(alignment, size)) != nullptr) return 0;
+  if (void* cached = size >= kSmallestBlock && !forked() ? take_block(alignment, size) : nullptr) {
+    *address = cached;
+    return 0;
+  }
   if (size < 2 * kHugePage) return posix_memalign(address, alignment, size);
   int error = posix_memalign(address, std::max(alignment, kHugePage), size);
   if (error == 0) madvise(*address, size, MADV_HUGEPAGE);

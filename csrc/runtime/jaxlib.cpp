@@ -14,7 +14,7 @@
 namespace lazuli::runtime {
 
 namespace py = pybind11;
-using namespace py::literals;
+using py::literals::operator""_a;
 
 namespace {
 
@@ -43,6 +43,7 @@ py::module_ jaxlib(const std::string& name) {
 
 struct Client {
   explicit Client(std::string device_type) : type(std::move(device_type)) {
+    py::module_::import("torch_xla");  // If autoloading could only warn of a bad setting, this raises.
     if (type == "CPU") {
       register_ffi_handler(std::string(kHostCallTarget), host_call_handler());
       install_block_cache();

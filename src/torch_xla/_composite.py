@@ -61,6 +61,11 @@ def _run(
             raise TypeError(f"{name} should return at least one tensor")
         result = rebuild(call.finish(operands, outputs))
         return result
+    except RuntimeError as error:
+        # Autograd refuses a write to an operand that needs a gradient before the device can.
+        if "leaf Variable" in str(error) and "in-place" in str(error):
+            raise RuntimeError(f"the body of {name} writes to an input; it must return all that it changes") from error
+        raise
     finally:
         call.region.set_open(False)
 
