@@ -59,7 +59,7 @@ void find_twin(Operator& op) {
       std::optional<c10::OperatorHandle> candidate = c10::Dispatcher::singleton().findSchema(entry->second);
       if (!candidate || !(is_recorded(*candidate) || candidate->hasTag(at::Tag::view_copy))) continue;
       if (auto positions = match(op.schema(), candidate->schema())) {
-        op.twin = candidate;
+        op.twin = std::move(candidate);
         op.twin_arguments = *positions;
         return;
       }

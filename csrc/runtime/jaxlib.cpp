@@ -201,7 +201,10 @@ Executable::Executable(const std::string& stablehlo, const std::vector<hlo::Type
       overrides.append(py::make_tuple("xla_disable_hlo_passes", "cse_barrier_expander"));
       // The older code generator compiles twice as fast, runs no slower, and is the one that heeds the vector width.
       overrides.append(py::make_tuple("xla_cpu_use_fusion_emitters", false));
-      overrides.append(py::make_tuple("xla_cpu_prefer_vector_width", 512));
+#ifdef __x86_64__
+      // Without the instructions, XLA's 512-bit maths routines can crash.
+      if (__builtin_cpu_supports("avx512f")) overrides.append(py::make_tuple("xla_cpu_prefer_vector_width", 512));
+#endif
     }
     py::object options = c.xla.attr("CompileOptions")();
     options.attr("env_option_overrides") = overrides;
