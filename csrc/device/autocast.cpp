@@ -54,10 +54,12 @@ void apply(torch::Library& library, std::initializer_list<const char*> names) {
 TORCH_LIBRARY_IMPL(_, AutocastXLA, m) { m.fallback(torch::CppFunction::makeFallthrough()); }
 
 TORCH_LIBRARY_IMPL(aten, AutocastXLA, m) {
+  // NOLINTBEGIN(bugprone-suspicious-missing-comma): OP_NAME joins literals.
   apply<Policy::LowPrecision>(m, {AT_FORALL_LOWER_PRECISION_FP(OP_NAME)});
   apply<Policy::Float32>(m, {AT_FORALL_FP32(OP_NAME) AT_FORALL_DIFFERENT_REDISPATCH_SIGNATURE(SECOND_ARGUMENT)});
   apply<Policy::Float32Result>(m, {AT_FORALL_FP32_SET_OPT_DTYPE(OP_NAME)});
   apply<Policy::Promote>(m, {AT_FORALL_PROMOTE(OP_NAME)});
+  // NOLINTEND(bugprone-suspicious-missing-comma)
 
   // On CUDA, only the last step of cross entropy is on the list, and its log-softmax runs in low precision.
   apply<Policy::Float32>(m, {"cross_entropy_loss"});
