@@ -120,6 +120,11 @@ void Emitter::verify(const Signature& signature, size_t index, const Value& actu
   Value error = amax(where(is_nan(difference), hlo::highest(DType::F64), difference), all);
   Value scale = amax(where(is_finite(b), abs(b), 0), all);
   double allowed = tolerance(expected.dtype());
+  // A wide result of narrow operands, such as attention's logsumexp, is only as good as their products.
+  for (size_t i = 0; allowed > 0 && i < signature.visible_operands; ++i) {
+    DType operand = signature.operands[i].type.dtype;
+    if (hlo::is_low_precision(operand)) allowed = std::max(allowed, tolerance(operand));
+  }
   std::string message = str("the kernel for ", signature.composite, describe_types(signature), " differs from its ",
                             "decomposition in result ", index, ": the largest error is {}, more than ", allowed,
                             " of the largest element");
