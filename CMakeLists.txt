@@ -49,7 +49,7 @@ file(GLOB LOWERINGS csrc/lowering/*.cpp)
 set_source_files_properties(${LOWERINGS} PROPERTIES COMPILE_OPTIONS -Og)
 
 if(LAZULI_SANITIZE)
-  target_compile_options(_XLAC PRIVATE -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all -O1 -g1)
+  target_compile_options(_XLAC PRIVATE -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all -O0 -g1)
   target_link_options(_XLAC PRIVATE -fsanitize=address,undefined)
 endif()
 

@@ -140,6 +140,16 @@ def test_a_chain_of_100000_ops_runs_in_a_few_equal_pieces():
     assert compiles() - before <= 4
 
 
+@pytest.mark.slow
+def test_a_long_chain_of_compound_ops_compiles():
+    def program(x):
+        for _ in range(1500):
+            x = F.gelu(x, approximate="tanh").lerp(x, 0.999)
+        return x
+
+    torch.testing.assert_close(program(torch.ones(4).to("xla")).cpu(), program(torch.ones(4)), rtol=1e-3, atol=0)
+
+
 def test_a_long_chain_that_nobody_reads_is_freed():
     @torch_xla.composite("test.chain")  # Nothing cuts the chain inside a composite.
     def chain(x):

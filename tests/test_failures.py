@@ -132,6 +132,7 @@ def test_running_out_of_memory_in_a_run_raises():
 
 SLOW_KERNEL = """
     import os, signal, time, torch, torch_xla
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits "ignore".
     def slow(x):
         {action}
         time.sleep(1)

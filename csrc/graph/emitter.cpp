@@ -17,6 +17,9 @@ using hlo::str;
 using hlo::Value;
 using hlo::Values;
 
+// XLA generates a fusion's code recursively, and overflows its stack on a chain of some thousands of ops.
+constexpr int kLongestFusion = 64;
+
 template <typename T>
 auto set_temporarily(T& variable, T value) {
   return c10::make_scope_exit([&variable, old = std::exchange(variable, value)] { variable = old; });
@@ -142,6 +145,7 @@ Slots Emitter::emit_graph(const Graph& graph, const Slots& inputs,
     }
   }
   Slots results;
+  std::vector<int> chains;  // For each result, how many steps XLA could fuse to make it.
   auto gather = [&](std::span<const int> ids) {
     Slots slots;
     for (int id : ids) slots.push_back(id < 0 ? inputs[~id] : results[id]);
@@ -156,6 +160,16 @@ Slots Emitter::emit_graph(const Graph& graph, const Slots& inputs,
     Slots made = step.signature->view
                      ? emit_strided(*step.signature, operands, offset)
                      : emit_step(*step.signature, operands, std::span(used).subspan(step.first_result));
+    int chain = 0;  // An op that has a kernel ends a fusion by itself.
+    for (int id : graph.operands_of(step)) chain = std::max(chain, id < 0 ? 0 : chains[id] + 1);
+    if (purpose_ != Purpose::Run || !settings_.kernels_for(*step.signature).empty()) chain = 0;
+    if (chain >= kLongestFusion) {
+      for (Slot& slot : made) {
+        if (slot.value.defined()) slot.value = hlo::unary("stablehlo.optimization_barrier", slot.value);
+      }
+      chain = 0;
+    }
+    chains.resize(chains.size() + made.size(), chain);
     std::ranges::move(made, std::back_inserter(results));
   }
   return gather(graph.outputs);
