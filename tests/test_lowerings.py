@@ -291,3 +291,13 @@ def test_loss_scaling(last, successes):
 
     grads = [randn(3), torch.tensor([2, last])]
     assert_like_eager(step, grads, torch.zeros(1), torch.tensor([8.0]), torch.tensor([successes], dtype=torch.int32))
+
+
+def test_the_gradient_of_the_maximum_distance_finds_every_maximum():
+    a, b = torch.randn(20, 5), torch.randn(30, 5)
+    grads = []
+    for device in ("cpu", "xla"):
+        x = a.to(device, copy=True).requires_grad_()
+        torch.cdist(x, b.to(device), float("inf")).sum().backward()
+        grads.append(x.grad.cpu())
+    assert torch.equal(*grads)

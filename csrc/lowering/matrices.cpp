@@ -66,8 +66,10 @@ Value distance(const Value& difference, double p) {
 
 // With respect to the difference.
 Value distance_gradient(const Value& grad, const Value& difference, double p, const Value& distances) {
-  Value ratio = abs(difference) / unsqueeze(widen(distances), distances.rank());
-  Value slope = std::isinf(p) ? convert(ratio == 1, ratio.dtype()) : pow(ratio, p - 1);
+  Value size = abs(difference);
+  Value whole = unsqueeze(widen(distances), distances.rank());
+  // XLA multiplies by the reciprocal of a broadcast divisor, so the largest element's ratio need not be exactly 1.
+  Value slope = std::isinf(p) ? convert(size == whole, size.dtype()) : pow(size / whole, p - 1);
   slope = where(difference == 0, 0, where(difference < 0, -slope, slope));
   return p == 0 ? full(slope.type(), 0) : slope * unsqueeze(widen(grad), grad.rank());
 }
