@@ -33,7 +33,8 @@ FALLBACKS = {
         special_scaled_modified_bessel_k0 special_scaled_modified_bessel_k1
     """,
     "These have neither a lowering nor a usable decomposition.": """
-        _ctc_loss _ctc_loss_backward _histogramdd_bin_edges _histogramdd_from_bin_cts _segment_reduce_backward
+        _ctc_loss _ctc_loss_backward _histogramdd_bin_edges _histogramdd_from_bin_cts
+        _histogramdd_from_bin_tensors _segment_reduce_backward
         _to_sparse hash_tensor histogram multi_margin_loss_backward multilabel_margin_loss_backward nonzero_static
         segment_reduce
     """,
