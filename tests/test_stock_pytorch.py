@@ -140,19 +140,20 @@ def test_checkpointing_keeps_the_dropout_mask(reentrant):
 @pytest.mark.slow
 def test_checkpointing_saves_memory():
     source = """
-        import resource, sys, torch, torch_xla
+        import sys, torch, torch_xla
+        from benchmarks.machine import memory_mib
         from torch import nn
         from torch.utils.checkpoint import checkpoint
         blocks = [nn.Sequential(nn.Linear(32, 1024), nn.GELU(), nn.Linear(1024, 32)).to("xla") for _ in range(12)]
         x, mode = torch.randn(8192, 32).to("xla").requires_grad_(), sys.argv[1]
-        start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        start = memory_mib(peak=True)  # Not `ru_maxrss`, which a process inherits from its parent.
         for block in blocks:
             x = x + (block(x) if mode == "off" else checkpoint(block, x, use_reentrant=mode == "reentrant"))
         x.sum().backward()
         torch_xla.sync(wait=True)
-        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - start)
+        print(memory_mib(peak=True) - start)
     """
-    plain, *saving = (int(run_python(source, mode).stdout) for mode in ("off", "on", "reentrant"))
+    plain, *saving = (float(run_python(source, mode).stdout) for mode in ("off", "on", "reentrant"))
     assert max(saving) < plain / 2
 
 
