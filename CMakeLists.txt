@@ -24,6 +24,7 @@ find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 function(ask_python variable expression)
   execute_process(
     COMMAND ${Python_EXECUTABLE} -c "from importlib import metadata, util; print(${expression})"
+    WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}
     OUTPUT_VARIABLE answer OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
   set(${variable} "${answer}" PARENT_SCOPE)
 endfunction()
@@ -58,8 +59,7 @@ add_library(example_kernel MODULE EXCLUDE_FROM_ALL examples/rms_norm_kernel.cpp)
 target_include_directories(example_kernel SYSTEM PRIVATE ${JAXLIB_DIR}/include)
 
 # The package compares this with the torch that it finds, before it loads the extension.
-file(STRINGS pyproject.toml VERSION REGEX "^version = ")
-string(REGEX MATCH "[0-9][^\"]*" VERSION "${VERSION}")
+ask_python(VERSION "__import__('runpy').run_path('build_support/for_torch.py')['dynamic_metadata']({}, {})['version']")
 file(CONFIGURE OUTPUT _built_for.py CONTENT "TORCH_VERSION = \"${TORCH_VERSION}\"\nVERSION = \"${VERSION}\"\n")
 install(TARGETS _XLAC LIBRARY DESTINATION torch_xla)
 install(FILES ${CMAKE_BINARY_DIR}/_built_for.py DESTINATION torch_xla)

@@ -1,0 +1,16 @@
+"""The package's version and requirements, which follow the torch that it is built against.
+
+Libraries expect torch_xla to be numbered as that torch is, and the extension links to no other.
+"""
+
+from collections.abc import Mapping
+from importlib import metadata
+
+RELEASE = 0  # Ours, within one minor version of torch.
+
+
+def dynamic_metadata(settings: Mapping[str, object], project: Mapping[str, object]) -> dict[str, object]:
+    """Answer scikit-build-core."""
+    torch = metadata.version("torch").partition("+")[0]
+    major, minor, *_ = torch.split(".")
+    return {"version": f"{major}.{minor}.{RELEASE}", "dependencies": [f"torch=={torch}"]}
