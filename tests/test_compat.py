@@ -58,16 +58,11 @@ assert not torch_xla._XLAC.runtime_started() and "jaxlib" not in sys.modules
 @pytest.mark.parametrize(
     "path",
     [
-        "compile",
-        "core.dynamo_bridge.extract_compiled_graph",
         "core.functions.all_gather",
         "core.xla_model.reduce_scatter",
-        "debug.profiler.Trace",
         "distributed.fsdp.XlaFullyShardedDataParallel",
         "distributed.spmd.Mesh",
         "distributed.spmd.xla_sharding.mark_sharding",
-        "experimental.eager_mode",
-        "runtime.initialize_cache",
         "runtime.use_spmd",
     ],
 )

@@ -118,6 +118,72 @@ def test_linear(dtype, bias, permute):
     check("linear linear_backward", linear, randn(dtype, (3, 91, 45), (67, 45), bias))
 
 
+@pytest.mark.parametrize("view", ["dense", "transposed", "sliced", "stepped"])
+@pytest.mark.parametrize(("rows", "cols"), [(259, 301), (1031, 517), (3, 22001), (22001, 3)])
+def test_a_matrix_times_a_vector_from_either_side(view, rows, cols):
+    def products(matrix, left, right, bias):
+        matrix = VIEWS[view](matrix)
+        row = torch.addmm(bias, VIEWS[view](left), matrix, alpha=-2, beta=0.5)
+        return torch.cat([row[0], torch.mm(matrix, VIEWS[view](right))[:, 0], F.linear(right.T, matrix)[0]])
+
+    inputs = randn(torch.float32, (rows, cols), (1, rows), (cols, 1), (cols,))
+    check("addmm mm linear", products, inputs, backward=False)
+
+
+@both_dtypes
+def test_gelu_backward(dtype):
+    x = torch.linspace(-12, 12, 67 * 71).reshape(67, 71)
+    x[0, :4] = torch.tensor([0, -1e15, 1e15, math.nan])
+    check("gelu_backward", F.gelu, [x.to(dtype)])
+
+
+@both_dtypes
+@pytest.mark.parametrize("padding", [None, 3])
+def test_embedding_backward(dtype, padding):
+    index = torch.randint(1001, (37, 9)).T
+    index[0] = 3
+    check("embedding_dense_backward", partial(F.embedding, padding_idx=padding), [index, *randn(dtype, (1001, 45))])
+
+
+def test_embedding_backward_reports_an_index_out_of_range():
+    index = torch.tensor([0, 7, -1] * 40).to("xla")
+    table = torch.ops.aten.embedding_dense_backward(torch.ones(120, 64).to("xla"), index, 7, -1, False)
+    with pytest.raises(IndexError, match="embedding_dense_backward"):
+        table.cpu()
+
+
+@pytest.mark.parametrize("verify", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (torch.optim.AdamW, {}),
+        (torch.optim.AdamW, {"fused": True, "maximize": True, "betas": (0.0, 0.5)}),
+        (torch.optim.Adam, {"weight_decay": 0.3}),
+    ],
+)
+def test_adam_updates_in_place_and_spares_what_others_hold(kind, options, verify):
+    def train(device):
+        torch.manual_seed(0)
+        shapes = [(), (0, 3), (301, 257), (5, 3, 2, 2)]
+        flat, *params = (torch.randn(shape).to(device) for shape in [(20,), *shapes])
+        params = [*params[:-1], params[-1].contiguous(memory_format=torch.channels_last), flat[3:9]]
+        optimizer, old = kind(params, lr=0.1, **options), []
+        for step in range(3):
+            for param in params[step % 2 :]:  # The first falls behind in its count of steps.
+                param.grad = torch.randn_like(param, device="cpu").to(device)
+            old.append(params[2].clone())
+            optimizer.step()
+            optimizer.zero_grad()
+            torch_xla.sync()
+        return [each.cpu() for each in (flat, *params, *old)], optimizer.state_dict()["state"]
+
+    metrics.clear_counters()
+    with torch_xla.verify_kernels(verify):
+        actual = train("xla")
+    assert ran(f"fused_{kind.__name__.lower()}")
+    torch.testing.assert_close(actual, train("cpu"), check_device=False)
+
+
 @pytest.mark.parametrize("equation", ["abc,cd->abd", "abcd,abed->abce", "abcd,aedb->cae", "abc,acd->dba"])
 def test_einsum(equation):
     sizes = dict(zip("abcde", (3, 21, 17, 19, 9), strict=True))

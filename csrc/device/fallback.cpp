@@ -32,7 +32,7 @@ std::shared_ptr<const graph::Kernel> make_fallback_kernel(const Operator& op) {
     Stack stack = call.arguments();
     if (op.device_argument) stack[*op.device_argument] = c10::Device(at::kCPU);
     op.handle.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
-    deliver(op.name, flatten_returns(stack), call);
+    deliver(op.name, flatten_returns(stack), call.results());
   };
   return adapt_kernel({[](KernelCall& /*call*/) { return true; }, run}, Threads::OfAten);
 }
@@ -58,7 +58,7 @@ void cut_and_run_on_cpu(const Operator& op, Stack& stack) {
         if (DatumPtr datum = tensor.is_xla() ? read_storage(tensor) : nullptr) operands.push_back(std::move(datum));
       });
     }
-    graph::launch(operands);
+    graph::launch(operands, "the fallback of " + op.name);
   }
   if (op.generator_argument) {
     c10::IValue& generator = stack[first + *op.generator_argument];

@@ -114,7 +114,7 @@ struct DeviceGuard final : c10::impl::DeviceGuardImplInterface {
   void synchronizeEvent(void* /*event*/) const override { synchronizeDevice(0); }
   void synchronizeStream(const c10::Stream& /*stream*/) const override { synchronizeDevice(0); }
   void synchronizeDevice(c10::DeviceIndex /*index*/) const override {
-    graph::launch_pending();
+    graph::launch_pending("a synchronization of the device");
     graph::wait();
   }
 };

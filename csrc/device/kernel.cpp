@@ -22,41 +22,6 @@ at::Tensor reordered(const at::Tensor& tensor, c10::IntArrayRef order) {
   return without_data(Geometry::ordered(geometry_of(tensor).type, order.vec()));
 }
 
-at::Tensor over(void* data, const Geometry& geometry) {
-  return at::for_blob(data, geometry.type.shape)
-      .strides(geometry.strides)
-      .options(scalar_type_of(geometry.type.dtype))
-      .target_device(c10::Device(at::kCPU))
-      .make_tensor();
-}
-
-// The op's arguments around these operands. A number whose operand has no data keeps the value first seen.
-Stack arguments_around(const Recipe& recipe, const std::vector<at::Tensor>& operands) {
-  Stack stack = recipe.prototype;
-  for (size_t i = 0; i < stack.size(); ++i) {
-    const graph::Argument& argument = recipe.arguments[i];
-    auto operand = [&](int position) { return position < 0 ? c10::IValue() : c10::IValue(operands[position]); };
-    if (argument.kind == Kind::TensorList) {
-      c10::impl::GenericList list(stack[i].toList().elementType());
-      for (int position : argument.operands) list.push_back(operand(position));
-      stack[i] = list;
-    } else if (argument.kind == Kind::Tensor && stack[i].isNone()) {
-      stack[i] = operand(argument.operands[0]);
-    } else if (argument.kind != Kind::Constant && !operands[argument.operands[0]].is_meta()) {
-      const at::Tensor& number = operands[argument.operands[0]];
-      if (argument.kind == Kind::Number) {
-        stack[i] = number.item();
-      } else {
-        at::Tensor scalar = number.to(stack[i].toTensor().scalar_type(), false, true);
-        scalar.unsafeGetTensorImpl()->set_wrapped_number(
-            stack[i].toTensor().unsafeGetTensorImpl()->is_wrapped_number());
-        stack[i] = scalar;
-      }
-    }
-  }
-  return stack;
-}
-
 // OpenMP and MKL keep a thread count for each thread. They come with libtorch, where it has them.
 void set_threads_here(int openmp, int mkl) {
   using Setter = void (*)(int);
@@ -72,13 +37,12 @@ void use_one_thread() {
   set_threads_here(1, 1);
 }
 
-// Returns this thread to the count that `torch.set_num_threads` gave.
-int use_all_threads() {
-  static const int kDefault = at::get_num_threads();  // If it gave none, ATen would keep this thread's count of 1.
-  set_threads_here(kDefault, 0);
-  at::init_num_threads();
-  return at::get_num_threads();
+void use_all_threads() {
+  at::internal::lazy_init_num_threads();
+  set_threads_here(runtime::thread_limit(), 0);
 }
+
+[[maybe_unused]] const bool kPrepared = (runtime::prepare_helper_threads_with(use_one_thread), true);
 
 class Adapter final : public graph::Kernel {
  public:
@@ -106,10 +70,17 @@ class Adapter final : public graph::Kernel {
     }
     // The program that holds this function holds the recipe too.
     plan.function = [&recipe, plan, run = kernel_.run, threads = threads_](auto operands, auto results) {
-      CleanState clean;
-      runtime::configure_parallel_for(use_all_threads(), use_one_thread);
-      if (threads == Threads::OfXla) use_one_thread();
-      auto restore = c10::make_scope_exit(use_all_threads);
+      if (threads == Threads::OfAten) {
+        CleanState clean;
+        use_all_threads();
+        return run(bind(recipe, plan, operands, results));
+      }
+      // Ours call no Python and record no gradients, so for them the dispatch keys are all of a clean state.
+      c10::impl::ForceDispatchKeyGuard clean(c10::default_included_set,
+                                             c10::default_excluded_set | c10::autograd_dispatch_keyset);
+      int outer = at::get_num_threads();  // A small graph runs on the user's own thread.
+      use_one_thread();
+      auto restore = c10::make_scope_exit([&] { set_threads_here(outer, 0); });
       run(bind(recipe, plan, operands, results));
     };
     return plan;
@@ -120,9 +91,9 @@ class Adapter final : public graph::Kernel {
                          std::span<void* const> result_data) {
     std::vector<at::Tensor> operands;
     std::vector<at::Tensor> results;
-    for (size_t i = 0; i < operand_data.size(); ++i) operands.push_back(over(operand_data[i], plan.operands[i]));
+    for (size_t i = 0; i < operand_data.size(); ++i) operands.push_back(tensor_over(operand_data[i], plan.operands[i]));
     auto next = result_data.begin();
-    for (const auto& result : plan.results) results.push_back(result ? over(*next++, *result) : at::Tensor());
+    for (const auto& result : plan.results) results.push_back(result ? tensor_over(*next++, *result) : at::Tensor());
     return {*recipe.schema, arguments_around(recipe, operands), std::move(results)};
   }
 
@@ -131,6 +102,40 @@ class Adapter final : public graph::Kernel {
 };
 
 }  // namespace
+
+at::Tensor tensor_over(void* data, const Geometry& geometry) {
+  return at::for_blob(data, geometry.type.shape)
+      .strides(geometry.strides)
+      .options(scalar_type_of(geometry.type.dtype))
+      .target_device(c10::Device(at::kCPU))
+      .make_tensor();
+}
+
+Stack arguments_around(const Recipe& recipe, const std::vector<at::Tensor>& operands) {
+  Stack stack = recipe.prototype;
+  for (size_t i = 0; i < stack.size(); ++i) {
+    const graph::Argument& argument = recipe.arguments[i];
+    auto operand = [&](int position) { return position < 0 ? c10::IValue() : c10::IValue(operands[position]); };
+    if (argument.kind == Kind::TensorList) {
+      c10::impl::GenericList list(stack[i].toList().elementType());
+      for (int position : argument.operands) list.push_back(operand(position));
+      stack[i] = list;
+    } else if (argument.kind == Kind::Tensor && stack[i].isNone()) {
+      stack[i] = operand(argument.operands[0]);
+    } else if (argument.kind != Kind::Constant && !operands[argument.operands[0]].is_meta()) {
+      const at::Tensor& number = operands[argument.operands[0]];
+      if (argument.kind == Kind::Number) {
+        stack[i] = number.item();
+      } else {
+        at::Tensor scalar = number.to(stack[i].toTensor().scalar_type(), false, true);
+        scalar.unsafeGetTensorImpl()->set_wrapped_number(
+            stack[i].toTensor().unsafeGetTensorImpl()->is_wrapped_number());
+        stack[i] = scalar;
+      }
+    }
+  }
+  return stack;
+}
 
 size_t KernelCall::position(std::string_view name) const {
   std::optional<int> index = schema_->argumentIndexWithName(name);
@@ -155,8 +160,8 @@ std::shared_ptr<const graph::Kernel> adapt_kernel(TensorKernel kernel, Threads t
   return std::make_shared<Adapter>(std::move(kernel), threads);
 }
 
-void deliver(const std::string& kernel, const std::vector<at::Tensor>& returned, const KernelCall& call) {
-  const std::vector<at::Tensor>& results = call.results();
+void deliver(const std::string& kernel, const std::vector<at::Tensor>& returned,
+             const std::vector<at::Tensor>& results) {
   TORCH_CHECK(returned.size() == results.size(), kernel, " should return ", results.size(), " tensors, but returned ",
               returned.size());
   for (size_t i = 0; i < results.size(); ++i) {

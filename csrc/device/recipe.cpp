@@ -215,10 +215,11 @@ bool decompose(Recipe& recipe, const Operator& op, Arguments arguments, bool res
 
 bool (*python_decomposition)(const c10::OperatorHandle&, Stack&) = nullptr;
 
-RecipePtr make_recipe(const Operator& op, Arguments arguments, bool with_numbers) {
+std::shared_ptr<Recipe> make_recipe(const Operator& op, Arguments arguments, bool with_numbers) {
   CleanState clean;
   auto recipe = std::make_shared<Recipe>();
   recipe->op = op.name;
+  recipe->origin = &op;
   recipe->composite = composite_name(op.name);
   recipe->always_composite = !recipe->composite.starts_with("composite.");
   recipe->schema = std::make_shared<c10::FunctionSchema>(op.schema());

@@ -20,6 +20,8 @@ struct Recipe : graph::Signature {
   };
 
   Action action = Action::Record;
+  /// Null unless the body was made from a call of an op.
+  const Operator* origin = nullptr;
   std::shared_ptr<const c10::FunctionSchema> schema;
   /// The arguments, with None for each xla tensor.
   Stack prototype;
@@ -31,7 +33,7 @@ struct Recipe : graph::Signature {
 using RecipePtr = std::shared_ptr<const Recipe>;
 
 /// `with_numbers` makes every number a constant, and passes the lowering over.
-RecipePtr make_recipe(const Operator& op, Arguments arguments, bool with_numbers);
+std::shared_ptr<Recipe> make_recipe(const Operator& op, Arguments arguments, bool with_numbers);
 
 /// Whether a decomposition of this op is what this thread is recording now.
 bool is_being_decomposed(const c10::OperatorHandle& op);

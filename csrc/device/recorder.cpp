@@ -37,9 +37,7 @@ void add_length_of_range(Key& key, Arguments arguments) {
   for (size_t i = 0; i < given && !exact; ++i) add_to_key(key, arguments[i]);  // Eager truncates these first.
 }
 
-RecipePtr find_recipe(const Operator& op, Arguments arguments, bool with_numbers) {
-  static auto& memo = *new Memo<Recipe>;
-  Key key;
+void add_call(Key& key, const Operator& op, Arguments arguments, bool with_numbers) {
   key.add(reinterpret_cast<intptr_t>(&op));
   key.add(static_cast<int64_t>(c10::get_default_dtype_as_scalartype()));
   // Whether a decomposed op stays whole depends on the settings.
@@ -56,7 +54,34 @@ RecipePtr find_recipe(const Operator& op, Arguments arguments, bool with_numbers
     }
   }
   if (op.is_arange) add_length_of_range(key, arguments);
-  return memo.get(key, [&] { return make_recipe(op, arguments, with_numbers); });
+}
+
+// A body sees dense operands, so calls whose strides differ only in their gaps share an id, and their programs.
+// The last column of a matrix that grows at each step is such an operand.
+void share_id(Recipe& recipe, const Operator& op, Arguments arguments, bool with_numbers) {
+  static auto& ids = *new Memo<uint64_t>;
+  auto without_gaps = [](const at::Tensor& tensor) {
+    if (!tensor.is_xla()) return tensor;
+    Geometry geometry = geometry_of(tensor);
+    return make_empty(tensor.sizes(), Geometry::ordered(geometry.type, geometry.order()).strides, tensor.scalar_type());
+  };
+  Stack dense;
+  for (const c10::IValue& argument : arguments) dense.push_back(map_tensors(argument, without_gaps));
+  Key key;
+  add_call(key, op, dense, with_numbers);
+  for (const std::optional<Geometry>& result : recipe.results) key.add(result ? result->order() : hlo::Ints{-1});
+  recipe.id = *ids.get(key, [&] { return std::make_shared<uint64_t>(recipe.id); });
+}
+
+RecipePtr find_recipe(const Operator& op, Arguments arguments, bool with_numbers) {
+  static auto& memo = *new Memo<Recipe>;
+  Key key;
+  add_call(key, op, arguments, with_numbers);
+  return memo.get(key, [&] {
+    std::shared_ptr<Recipe> recipe = make_recipe(op, arguments, with_numbers);
+    if (recipe->action == Action::Record) share_id(*recipe, op, arguments, with_numbers);
+    return recipe;
+  });
 }
 
 DatumPtr make_number(const at::Scalar& scalar, hlo::DType dtype) {
@@ -193,6 +218,10 @@ c10::SmallVector<at::Tensor, 3> record_recipe(const RecipePtr& recipe, graph::Da
     tensors.push_back(result ? make_tensor(std::move(*next), GeometryPtr(recipe, &*result)) : at::Tensor());
     if (result || !expand) ++next;
   }
+  if (graph::eager && !graph::ActiveScope::current()) {
+    graph::launch_pending("eager mode");
+    graph::wait();
+  }
   return tensors;
 }
 
@@ -210,7 +239,7 @@ void record_call(const Operator& op, Stack& stack) {
   if (recipe->action == Action::Cut) return cut_and_run_on_cpu(op, stack);
   if (may_overflow(*recipe, arguments)) make_recipe(op, arguments, false);
   if (recipe->fallback && graph::settings()->kernels_for(*recipe).empty()) report_fallback(op);
-  if (graph::should_launch_before(*recipe)) graph::launch_pending();
+  if (graph::should_launch_before(*recipe)) graph::launch_pending("the limit on pending work");
   auto results = record_recipe(recipe, read_operands(op, *recipe, arguments));
   if (backward && !results.empty()) note_gradient(results[0]);
   torch::jit::drop(stack, count);

@@ -15,6 +15,7 @@ class Region {
 
   explicit Region(std::string name);
 
+  const std::string& name() const { return scope_->name; }
   /// A new argument, which stands for a tensor like this one.
   at::Tensor argument(const at::Tensor& like);
   /// Between these, all that this thread records is inside the region. Without them, only what uses its arguments is.

@@ -122,11 +122,11 @@ DatumPtr zeros(const hlo::Type& type) {
 DatumPtr convert(DatumPtr value, const at::Tensor& source, at::ScalarType target) {
   if (source.scalar_type() == target) return value;
   Key key;
-  key.add_geometry(source);
-  key.add(static_cast<int64_t>(target));
+  key.add(source.sizes());
+  key.add({static_cast<int64_t>(source.scalar_type()), static_cast<int64_t>(target)});
   return record_step("aten::_to_copy", key, {std::move(value)}, 0, [&](Signature& signature) {
     signature.arguments = {{"self", graph::Argument::Kind::Tensor, {}, {0}}};
-    signature.operands = {geometry_of(source)};
+    signature.operands = {Geometry::contiguous(geometry_of(source).type)};
     signature.results = {Geometry::contiguous({dtype_of(target), source.sizes().vec()})};
     signature.lowering = lowering::find("lazuli::convert");
   });
@@ -171,7 +171,8 @@ Content blank(const at::Tensor& tensor, GeometryPtr layout) {
 DatumPtr upload(const at::Tensor& source, const at::Tensor& like) {
   at::Tensor dense =
       source.to(at::kCPU, like.scalar_type()).expand(like.sizes()).resolve_conj().resolve_neg().contiguous();
-  graph::Timer timer("TransferToDeviceTime");
+  runtime::start();  // That takes seconds, which are no transfer's.
+  graph::Timer timer("TransferToDeviceTime", "xla::upload");
   graph::note_upload(static_cast<int64_t>(dense.nbytes()));
   return graph::make_datum(
       runtime::upload({dtype_of(dense.scalar_type()), dense.sizes().vec()}, dense.const_data_ptr()));

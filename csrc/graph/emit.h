@@ -28,6 +28,8 @@ struct Interface {
     std::vector<size_t> steps;
     std::vector<int64_t> byte_offsets;
     HostFunction function;
+    /// For the profiler.
+    std::string name;
   };
 
   /// The graph's outputs. If there are checks, an int64[checks, 2] follows: whether each failed, and the culprit.

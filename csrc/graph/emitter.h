@@ -45,7 +45,8 @@ class Emitter {
   std::optional<Slots> emit_kernel(const Kernel& kernel, const Signature& signature, const Slots& operands);
   static Slots emit_named_call(const std::string& target, const Signature& signature, const Slots& operands);
   static Slots emit_custom_call(const std::string& target, const std::string& attributes, const hlo::Values& operands,
-                                const std::vector<std::optional<Geometry>>& results);
+                                const std::vector<std::optional<Geometry>>& results,
+                                const std::vector<std::pair<size_t, size_t>>& overwrites = {});
   void verify(const Signature& signature, size_t index, const hlo::Value& actual, const hlo::Value& expected);
 
   const Settings& settings_;

@@ -1,5 +1,6 @@
 #include "graph/executor.h"
 
+#include <ATen/Parallel.h>
 #include <c10/util/Exception.h>
 #include <c10/util/StringUtil.h>
 
@@ -9,6 +10,7 @@
 
 #include "graph/metrics.h"
 #include "graph/program.h"
+#include "graph/small_work.h"
 #include "runtime/host_call.h"
 
 namespace lazuli::graph {
@@ -23,6 +25,7 @@ struct Run {
   std::shared_ptr<const Program> program;
   std::vector<std::weak_ptr<Datum>> outputs;
   runtime::BufferPtr last_result;
+  std::shared_ptr<const at::ThreadLocalState> profiler = profiler_state();
   std::mutex failures_mutex;
   std::vector<Failure> failures;
 };
@@ -66,7 +69,8 @@ void dispatch_host_call(int64_t site, std::span<const runtime::Bytes> operands,
   for (runtime::Bytes result : results) addresses.push_back(result.data());
   try {
     std::span<void* const> all(addresses.data(), addresses.size());
-    call.function(all.first(operands.size()), all.subspan(operands.size()));
+    auto function = [&] { call.function(all.first(operands.size()), all.subspan(operands.size())); };
+    run.profiler ? as_span_of(*run.profiler, call.name.c_str(), function) : function();
   } catch (...) {
     for (runtime::Bytes result : results) std::ranges::fill(result, std::byte{0});
     std::lock_guard lock(run.failures_mutex);
@@ -145,20 +149,23 @@ void refuse_unless_it_fits(int64_t bytes) {
                    " MiB, and ", available >> 20, " MiB are available. It was not run, and no tensor was lost");
 }
 
-void run(std::unique_lock<std::mutex> lock, std::vector<NodePtr> roots) {
+void run(std::unique_lock<std::mutex> lock, std::vector<NodePtr> roots, std::string_view cause) {
   Trace trace = trace_to_run(std::move(roots));
   lock.unlock();
   if (trace.outputs.empty()) return;
+  if (auto* watcher = before_run.load()) watcher(trace.graph, cause);
 
   auto run = std::make_unique<Run>();
-  run->program = program_for(trace);
+  run->program = program_for(trace, cause);
   const Program& program = *run->program;
   refuse_unless_it_fits(program.executable.bytes_needed());
   std::vector<runtime::BufferPtr> arguments = program.arguments(trace);
   run->outputs.assign(trace.outputs.begin(), trace.outputs.end());
 
-  Timer timer("ExecuteTime");
+  Timer timer(eager ? "EagerOpExecuteTime" : "ExecuteTime", "xla::run");
+  bool profiled = run->profiler != nullptr;
   runtime::set_host_dispatcher(dispatch_host_call);
+  runtime::set_thread_limit(at::get_num_threads());
   in_flight = run.get();
   std::vector<runtime::BufferPtr> results;
   try {
@@ -176,12 +183,12 @@ void run(std::unique_lock<std::mutex> lock, std::vector<NodePtr> roots) {
     trace.outputs[i]->buffer = std::move(results[i]);
     trace.outputs[i]->node.reset();
   }
+  lock.unlock();
+  if (profiled) settle();  // Kernels must not write to a trace that has been closed.
 }
 
-void run_for(std::span<const DatumPtr> data) {
+void run_for(std::span<const DatumPtr> data, std::string_view cause) {
   settle();
-  std::unique_lock lock(state_mutex());
-  std::vector<NodePtr> roots;
   for (const DatumPtr& datum : data) {
     if (datum->scope && !datum->scope->open) {
       throw NoValue("this tensor leaked from inside " + datum->scope->name +
@@ -191,25 +198,37 @@ void run_for(std::span<const DatumPtr> data) {
       throw NoValue("the body of " + datum->scope->name +
                     " reads a tensor's value on the host, but a composite's body is only recorded, so has no values");
     }
-    if (datum->node) roots.push_back(datum->node);
   }
-  run(std::move(lock), std::move(roots));
+  auto pending = [](const DatumPtr& datum) { return datum->node != nullptr; };
+  if (std::ranges::none_of(data, pending)) return;
+  // Small work comes before the graph if its operands are ready, and after it if the graph does not need it.
+  if (std::vector<NodePtr> large = do_small_work(data); !large.empty()) {
+    run(std::unique_lock(state_mutex()), std::move(large), cause);
+    if (std::ranges::none_of(data, pending)) return;
+    settle();
+    do_small_work(data);
+  }
+  std::vector<NodePtr> left_over;
+  for (const DatumPtr& datum : data) {
+    if (pending(datum)) left_over.push_back(datum->node);
+  }
+  run(std::unique_lock(state_mutex()), std::move(left_over), cause);
 }
 
 }  // namespace
 
-void launch_pending() {
+void launch_pending(std::string_view cause) {
   if (!anything_pending()) return;
   Turn turn;
   settle();
   std::unique_lock lock(state_mutex());
   std::vector<NodePtr> roots = take_pending();
-  run(std::move(lock), std::move(roots));
+  run(std::move(lock), std::move(roots), cause);
 }
 
-void launch(std::span<const DatumPtr> data) {
+void launch(std::span<const DatumPtr> data, std::string_view cause) {
   Turn turn;
-  run_for(data);
+  run_for(data, cause);
 }
 
 void wait() {
@@ -219,7 +238,7 @@ void wait() {
 
 std::vector<runtime::BufferPtr> buffers_of(std::span<const DatumPtr> data) {
   Turn turn;
-  run_for(data);
+  run_for(data, "a host read");
   settle();
   std::vector<runtime::BufferPtr> buffers;
   for (const DatumPtr& datum : data) {
@@ -231,7 +250,7 @@ std::vector<runtime::BufferPtr> buffers_of(std::span<const DatumPtr> data) {
 
 void download(const DatumPtr& datum, void* destination) {
   runtime::BufferPtr buffer = buffers_of({&datum, 1})[0];
-  Timer timer("TransferFromDeviceTime");
+  Timer timer("TransferFromDeviceTime", "xla::download");
   runtime::download(*buffer, destination);
 }
 

@@ -3,23 +3,27 @@
 // raise with the cause when read; all others stay readable.
 #pragma once
 
+#include <atomic>
 #include <span>
 
-#include "graph/node.h"
+#include "graph/graph.h"
 
 namespace lazuli::graph {
 
 /// Launches all that is pending. If that cannot be compiled or would not fit, it throws, and leaves the nodes to be
-/// run by whoever reads them.
-void launch_pending();
-/// Launches what these datums need.
-void launch(std::span<const DatumPtr> data);
+/// run by whoever reads them. `cause` completes the sentence "the graph was run by ...".
+void launch_pending(std::string_view cause);
+/// Launches what these datums need, which the host is about to read.
+void launch(std::span<const DatumPtr> data, std::string_view cause);
 /// Waits for the run in flight.
 void wait();
 /// Computes datums, and waits. Nothing is donated while the caller holds its datum.
 std::vector<runtime::BufferPtr> buffers_of(std::span<const DatumPtr> data);
 /// Computes a datum, waits, and copies it out in row-major order.
 void download(const DatumPtr& datum, void* destination);
+
+/// If set, it sees each graph before that is compiled or run, and stops it by throwing.
+inline std::atomic<void (*)(const Graph& graph, std::string_view cause)> before_run = nullptr;
 
 /// Thrown when the value of a datum inside a scope is asked for.
 struct NoValue : std::runtime_error {

@@ -1,9 +1,12 @@
 #include "graph/graph.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace lazuli::graph {
 namespace {
+
+uint64_t walks = 0;
 
 // Turns nodes into a Trace. Nodes older than `first_sequence` count as inputs.
 class Tracer {
@@ -108,17 +111,11 @@ class Tracer {
     return datum.use_count() - 1 > (datum->visit.walk == walk_ ? datum->visit.uses : 0);
   }
 
-  static inline uint64_t walks = 0;
   uint64_t walk_;
   uint64_t first_sequence_;
   std::vector<Node*> nodes_;
   Trace trace_;
 };
-
-template <typename T>
-void append(std::string& key, T value) {
-  key.append(reinterpret_cast<const char*>(&value), sizeof value);
-}
 
 }  // namespace
 
@@ -176,6 +173,20 @@ Trace trace_to_run(std::vector<NodePtr> roots) {
     tracer.add_wanted_outputs();
     return tracer.take();
   }
+}
+
+std::vector<NodePtr> nodes_needed_by(std::span<const DatumPtr> data) {
+  std::vector<NodePtr> nodes;
+  uint64_t walk = ++walks;
+  auto reach = [&](const DatumPtr& datum) {
+    if (datum->node && std::exchange(datum->node->visit.walk, walk) != walk) nodes.push_back(datum->node);
+  };
+  std::ranges::for_each(data, reach);
+  for (size_t i = 0; i < nodes.size(); ++i) {  // NOLINT(modernize-loop-convert): it grows.
+    std::ranges::for_each(nodes[i]->operands, reach);
+  }
+  std::ranges::sort(nodes, {}, &Node::sequence);
+  return nodes;
 }
 
 Trace trace_to_print(std::span<const DatumPtr> outputs) { return Tracer().finish(outputs); }

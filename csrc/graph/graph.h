@@ -50,8 +50,10 @@ struct Trace {
   std::vector<DatumPtr> inputs, outputs;
 };
 
-// These three need `state_mutex`.
+// These four need `state_mutex`.
 
+/// The pending nodes that `data` depend on, oldest first.
+std::vector<NodePtr> nodes_needed_by(std::span<const DatumPtr> data);
 /// All that `roots` need. The outputs are whatever something outside the graph still refers to, so that nothing is
 /// ever computed twice. Nodes that depend on a lost datum are left out, and their results are lost too.
 Trace trace_to_run(std::vector<NodePtr> roots);

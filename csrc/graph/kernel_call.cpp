@@ -52,16 +52,23 @@ double tolerance(DType dtype) {
 }  // namespace
 
 Slots Emitter::emit_custom_call(const std::string& target, const std::string& attributes, const Values& operands,
-                                const std::vector<std::optional<Geometry>>& results) {
+                                const std::vector<std::optional<Geometry>>& results,
+                                const std::vector<std::pair<size_t, size_t>>& overwrites) {
   hlo::Types types;
   for (const auto& result : results) {
     if (result) types.push_back({result->type.dtype, hlo::pick(result->type.shape, result->order())});
   }
+  // XLA copies an operand first if anything else still needs it.
+  auto alias = [&](const std::pair<size_t, size_t>& pair) {
+    auto index = std::ranges::count_if(std::span(results).first(pair.first), &std::optional<Geometry>::has_value);
+    return str("#stablehlo.output_operand_alias<output_tuple_indices = [", types.size() > 1 ? str(index) : "",
+               "], operand_index = ", pair.second, ", operand_tuple_indices = []>");
+  };
   Values written = hlo::Function::current().emit(
       "stablehlo.custom_call", operands, types,
       str("call_target_name = ", quote(target), ", api_version = 4 : i32, backend_config = {", attributes,
-          "}, operand_layouts = ", row_major_layouts(types_of(operands)),
-          ", result_layouts = ", row_major_layouts(types)));
+          "}, operand_layouts = ", row_major_layouts(types_of(operands)), ", result_layouts = ",
+          row_major_layouts(types), ", output_operand_aliases = [", join(overwrites, alias), ']'));
   Slots slots;
   auto next = written.begin();
   for (const auto& result : results) {
@@ -92,12 +99,16 @@ std::optional<Slots> Emitter::emit_kernel(const Kernel& kernel, const Signature&
 
   // Buffers are row-major, so each goes in and comes out transposed to its memory order. XLA cancels the transposes.
   Values buffers;
-  Interface::HostCall call{{}, {}, std::move(replacement->function)};
+  Interface::HostCall call{{},
+                           {},
+                           std::move(replacement->function),
+                           "xla::kernel " + (signature.fallback ? signature.op : signature.composite)};
   std::string identity = str(signature.id, ' ', &kernel);
   for (size_t i = 0; i < offered.size(); ++i) {
     const Geometry& wanted = replacement->operands[i];
     const std::optional<Slot::Origin>& origin = operands[i].origin;
-    bool in_place = origin && wanted == origin->view;
+    bool overwritten = std::ranges::count(replacement->overwrites, i, &std::pair<size_t, size_t>::second) != 0;
+    bool in_place = origin && wanted == origin->view && !overwritten;
     buffers.push_back(in_place ? transpose(origin->storage, origin->layout.order())
                                : transpose(operands[i].value, wanted.order()));
     call.byte_offsets.push_back(in_place ? origin->offset * byte_size(wanted.type.dtype) : 0);
@@ -107,7 +118,7 @@ std::optional<Slots> Emitter::emit_kernel(const Kernel& kernel, const Signature&
   if (added) interface.host_calls.push_back(std::move(call));
   interface.host_calls[site->second].steps.push_back(step_);
   return emit_custom_call(std::string(runtime::kHostCallTarget), str("site = ", site->second, " : i64"), buffers,
-                          replacement->results);
+                          replacement->results, replacement->overwrites);
 }
 
 void Emitter::verify(const Signature& signature, size_t index, const Value& actual, const Value& expected) {

@@ -1,6 +1,9 @@
 #include "graph/metrics.h"
 
+#include <ATen/ThreadLocalState.h>
+#include <ATen/record_function.h>
 #include <c10/util/Synchronized.h>
+#include <torch/csrc/profiler/orchestration/observer.h>
 
 namespace lazuli::graph {
 namespace {
@@ -33,6 +36,25 @@ void count(const Calls& calls) {
 
 Calls composite_calls() {
   return all_calls().withLock([](Calls& all) { return all; });
+}
+
+Span::Span(const char* name) {
+  if (auto callbacks = at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION)) {
+    record_ = std::make_unique<at::RecordFunction>(std::move(*callbacks));
+    record_->before(std::string(name));
+  }
+}
+
+Span::~Span() = default;
+
+std::shared_ptr<const at::ThreadLocalState> profiler_state() {
+  return torch::profiler::impl::profilerEnabled() ? std::make_shared<const at::ThreadLocalState>() : nullptr;
+}
+
+void as_span_of(const at::ThreadLocalState& state, const char* name, const std::function<void()>& function) {
+  at::ThreadLocalStateGuard joined(state);
+  Span span(name);
+  function();
 }
 
 Timer::~Timer() {

@@ -4,8 +4,15 @@
 #include <chrono>
 #include <cstdint>
 #include <deque>
+#include <functional>
 #include <map>
+#include <memory>
 #include <string>
+
+namespace at {
+struct RecordFunction;
+class ThreadLocalState;
+}  // namespace at
 
 namespace lazuli::graph {
 
@@ -25,16 +32,37 @@ struct Metric {
   std::deque<std::pair<double, int64_t>> samples;
 };
 
-/// Adds its lifetime to a metric.
+/// Shows its lifetime in `torch.profiler`'s trace, if that is recording this thread.
+class Span {
+ public:
+  explicit Span(const char* name);
+  ~Span();
+  Span(const Span&) = delete;
+  Span& operator=(const Span&) = delete;
+
+ private:
+  std::unique_ptr<at::RecordFunction> record_;
+};
+
+/// The state with which another thread joins the trace; null unless `torch.profiler` is recording this thread.
+std::shared_ptr<const at::ThreadLocalState> profiler_state();
+/// Calls `function` as a span of that trace.
+void as_span_of(const at::ThreadLocalState& state, const char* name, const std::function<void()>& function);
+
+/// Adds its lifetime to a metric, and is a span.
 class Timer {
  public:
-  explicit Timer(const char* metric) : metric_(metric) {}
+  Timer(const char* metric, const char* span) : metric_(metric), span_(span) {}
   ~Timer();
   Timer(const Timer&) = delete;
   Timer& operator=(const Timer&) = delete;
 
+  void count_as(const char* metric) { metric_ = metric; }
+  double seconds() const { return std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count(); }
+
  private:
   const char* metric_;
+  Span span_;
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
 };
 

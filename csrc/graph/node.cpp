@@ -137,7 +137,8 @@ Data record(SignaturePtr signature, Data operands, int64_t offset) {
   for (size_t i = 0; i < results.size(); ++i) {
     if (!signature->results[i]) continue;
     int same = signature->forwarded.empty() ? -1 : signature->forwarded[i];
-    if (same >= 0 && !operands[same]->number && !signature->checks) {
+    // A lowering's checks must run if its result is used, even where that is just an operand.
+    if (same >= 0 && !operands[same]->number && !(signature->checks && signature->lowering != nullptr)) {
       results[i] = operands[same];
       continue;
     }

@@ -3,38 +3,55 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "graph/explain.h"
 #include "graph/metrics.h"
 
 namespace lazuli::graph {
 namespace {
 
-constexpr size_t kMaxCachedPrograms = 512;
-
 struct Cached {
   std::shared_ptr<const Program> program;
-  uint64_t last_use;
+  int64_t number;
+  uint64_t settings_generation, last_use;
 };
+using Cache = std::unordered_map<std::string, Cached>;
 
-template <typename T>
-void append(std::string& bytes, T value) {
-  bytes.append(reinterpret_cast<const char*>(&value), sizeof value);
+std::atomic<int64_t> made = 0;
+
+void compare_with_nearest(Compile& compile, const Cache& cache, uint64_t settings_generation) {
+  const Graph& graph = compile.trace.graph;
+  const Cached* nearest = nullptr;
+  std::pair<double, uint64_t> best{0.4, 0};
+  for (const auto& [key, entry] : cache) {
+    auto [fewer, more] = std::minmax({graph.steps.size(), entry.program->graph.steps.size()});
+    if (more > 4 * fewer) continue;
+    std::pair score(similarity(graph, entry.program->graph), entry.last_use);
+    if (score <= best) continue;
+    best = score;
+    nearest = &entry;
+  }
+  if (nearest == nullptr) return;
+  compile.nearest = nearest->number;
+  compile.differences = differences(nearest->program->graph, graph);
+  if (nearest->settings_generation != settings_generation) {
+    compile.differences.emplace(compile.differences.begin(), "the composite list or the kernels have changed");
+  }
 }
 
-void pack(std::string& bytes, const Number& number) {
-  switch (number.dtype) {
-    case DType::Bool:
-      return append(bytes, number.integer != 0);
-    case DType::I64:
-      return append(bytes, number.integer);
-    case DType::F32:
-      return append(bytes, static_cast<float>(number.real.real()));
-    case DType::F64:
-      return append(bytes, number.real.real());
-    case DType::C64:
-      return append(bytes, std::complex<float>(number.real));
-    default:
-      return append(bytes, number.real);
-  }
+std::shared_ptr<const Program> make_program(Compile& compile, const std::vector<bool>& moving,
+                                            const Settings& settings) {
+  using Origin = runtime::Executable::Origin;
+  runtime::start();
+  Timer timer(eager ? "EagerOpCompileTime" : "CompileTime", "xla::compile");
+  auto program = std::make_shared<const Program>(compile.trace, moving, emit_to_run(compile.trace, moving, settings));
+  Origin origin = program->executable.origin();
+  compile.seconds = timer.seconds();
+  compile.from_disk = origin == Origin::Loaded;
+  if (compile.from_disk) timer.count_as("PersistentCacheLoadTime");
+  count(compile.from_disk ? "PersistentCacheHit" : "UncachedCompile");
+  if (origin != Origin::Loaded && origin != Origin::Compiled) count("PersistentCacheMiss");
+  if (origin == Origin::MissedAndNotStored) count("PersistentCacheWriteFailure");
+  return program;
 }
 
 }  // namespace
@@ -50,7 +67,7 @@ std::vector<runtime::BufferPtr> Program::arguments(const Trace& trace) const {
   std::map<DType, std::string> packs;
   for (const DatumPtr& input : trace.inputs) {
     if (input->number) {
-      pack(packs[input->number->dtype], *input->number);
+      input->number->append_to(packs[input->number->dtype]);
     } else {
       buffers.push_back(input->buffer);
     }
@@ -60,13 +77,16 @@ std::vector<runtime::BufferPtr> Program::arguments(const Trace& trace) const {
   }
   static_assert(std::ranges::is_sorted(kNumberDTypes));
   for (const auto& [dtype, bytes] : packs) {
-    buffers.push_back(runtime::upload({dtype, {std::ssize(bytes) / byte_size(dtype)}}, bytes.data()));
+    auto& last = uploaded_[dtype];
+    if (last.first != bytes)
+      last = {bytes, runtime::upload({dtype, {std::ssize(bytes) / byte_size(dtype)}}, bytes.data())};
+    buffers.push_back(last.second);
   }
   return buffers;
 }
 
-std::shared_ptr<const Program> program_for(const Trace& trace) {
-  static auto& cache = *new std::unordered_map<std::string, Cached>;
+std::shared_ptr<const Program> program_for(const Trace& trace, std::string_view cause) {
+  static auto& cache = *new Cache;
   static uint64_t clock = 0;
 
   std::shared_ptr<const Settings> current = settings();
@@ -85,14 +105,17 @@ std::shared_ptr<const Program> program_for(const Trace& trace) {
     }
   }
 
-  Timer timer("CompileTime");
-  count("UncachedCompile");
-  auto program = std::make_shared<const Program>(trace, moving, emit_to_run(trace, moving, *current));
-  cache[key] = {program, ++clock};
-  if (cache.size() > kMaxCachedPrograms) {
+  Compile compile{trace, cause};
+  compare_with_nearest(compile, cache, current->generation);
+  std::shared_ptr<const Program> program = make_program(compile, moving, *current);
+  cache[key] = {program, ++made, current->generation, ++clock};
+  while (cache.size() > max_cached_programs) {
     cache.erase(std::ranges::min_element(cache, {}, [](const auto& entry) { return entry.second.last_use; }));
   }
+  after_compile(compile);
   return program;
 }
+
+int64_t programs_made() { return made; }
 
 }  // namespace lazuli::graph

@@ -1,6 +1,8 @@
 // Compiled graphs, and the cache that finds them again by their exact structure.
 #pragma once
 
+#include <atomic>
+
 #include "graph/emit.h"
 #include "runtime/executable.h"
 
@@ -17,9 +19,30 @@ struct Program {
   std::vector<bool> moving;
   Interface interface;
   runtime::Executable executable;
+
+ private:
+  /// The packs of numbers as they were last uploaded. Most don't change from one run to the next.
+  mutable std::map<DType, std::pair<std::string, runtime::BufferPtr>> uploaded_;
 };
 
-/// From the cache, or newly compiled. Callers take turns.
-std::shared_ptr<const Program> program_for(const Trace& trace);
+/// From the cache, from the disk cache, or newly compiled. Callers take turns.
+std::shared_ptr<const Program> program_for(const Trace& trace, std::string_view cause);
+
+/// How many graphs were not in the cache, since the process began.
+int64_t programs_made();
+inline std::atomic<size_t> max_cached_programs = 512;
+
+/// A graph that was not in the cache.
+struct Compile {
+  const Trace& trace;
+  std::string_view cause;
+  double seconds = 0;
+  bool from_disk = false;
+  /// The most similar graph in the cache, counting those made from 1, if any is at all like this one.
+  std::optional<int64_t> nearest{};
+  std::vector<std::string> differences{};
+};
+/// The bindings set it.
+inline void (*after_compile)(const Compile& compile) = nullptr;
 
 }  // namespace lazuli::graph

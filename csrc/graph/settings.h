@@ -2,6 +2,7 @@
 // replace them. Settings are immutable snapshots; each change makes a new one, whose `generation` is in the cache key.
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <set>
 #include <span>
@@ -21,6 +22,8 @@ struct Replacement {
   /// What runs: a function of this process's, or else the custom call that XLA knows as `target`.
   HostFunction function{};
   std::string target{};
+  /// For a function: pairs of a result and the operand that it overwrites. Both have the same strides.
+  std::vector<std::pair<size_t, size_t>> overwrites{};
 };
 
 class Kernel {
@@ -55,6 +58,9 @@ struct Settings {
   /// The kernels that may replace this signature on the current platform, newest first.
   std::vector<const Kernel*> kernels_for(const Signature& signature) const;
 };
+
+/// Whether each op runs as soon as it is recorded. It changes no program, so it is not among the settings.
+inline std::atomic<bool> eager = false;
 
 std::shared_ptr<const Settings> settings();
 uint64_t settings_generation();

@@ -23,6 +23,23 @@ bool is_compound(const std::string& definition) {
 
 }  // namespace
 
+void Number::append_to(std::string& bytes) const {
+  switch (dtype) {
+    case DType::Bool:
+      return append(bytes, integer != 0);
+    case DType::I64:
+      return append(bytes, integer);
+    case DType::F32:
+      return append(bytes, static_cast<float>(real.real()));
+    case DType::F64:
+      return append(bytes, real.real());
+    case DType::C64:
+      return append(bytes, std::complex<float>(real));
+    default:
+      return append(bytes, real);
+  }
+}
+
 Signature::Signature() {
   static std::atomic<uint64_t> next = 1;
   id = next++;

@@ -21,11 +21,19 @@ using lowering::Geometry;
 struct Graph;
 class Kernel;
 
+template <typename T>
+void append(std::string& bytes, T value) {
+  bytes.append(reinterpret_cast<const char*>(&value), sizeof value);
+}
+
 /// A scalar that reaches the program at run time: bool, int64, float32, float64 or complex.
 struct Number {
   DType dtype = DType::I64;
   int64_t integer = 0;
   std::complex<double> real{};
+
+  /// As an element of its dtype.
+  void append_to(std::string& bytes) const;
 };
 
 struct Argument {
@@ -42,7 +50,7 @@ struct Signature {
   Signature();
   virtual ~Signature() = default;
 
-  /// Never reused, so it stands for the whole signature in a cache key.
+  /// Shared only by signatures that compile alike, so it stands for the whole signature in a cache key.
   uint64_t id;
   /// "aten::gelu"
   std::string op;

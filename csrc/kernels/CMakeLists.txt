@@ -1,5 +1,5 @@
 # ops/ holds the kernels and is all that includes PyTorch. It calls math/, which calls the inner loops in simd/.
-target_sources(_XLAC PRIVATE ops/cpu.cpp ops/images.cpp ops/products.cpp ops/rows.cpp)
+target_sources(_XLAC PRIVATE ops/cpu.cpp ops/images.cpp ops/optimizers.cpp ops/products.cpp ops/rows.cpp)
 
 function(add_kernel_objects name)
   add_library(${name} OBJECT ${ARGN})
@@ -12,7 +12,7 @@ endfunction()
 function(add_instruction_set name)
   add_kernel_objects(kernels_${name} simd/primitives.cpp)
   target_compile_definitions(kernels_${name} PRIVATE LAZULI_ISA=${name})
-  target_compile_options(kernels_${name} PRIVATE -ffp-contract=fast ${ARGN})
+  target_compile_options(kernels_${name} PRIVATE -ffp-contract=fast -fno-math-errno ${ARGN})
 endfunction()
 
 add_kernel_objects(kernels_math

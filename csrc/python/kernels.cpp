@@ -67,7 +67,7 @@ uintptr_t add_kernel(const std::string& composite, const std::string& platform, 
     std::vector<at::Tensor> returned;
     py::gil_scoped_acquire gil;
     collect_tensors(name, call_python(function, call), returned);
-    deliver(name, returned, call);
+    deliver(name, returned, call.results());
   };
   std::shared_ptr<const graph::Kernel> kernel = adapt_kernel({accepts, execute}, Threads::OfAten);
   if (py::isinstance<py::str>(run)) kernel = std::make_shared<NamedKernel>(run.cast<std::string>(), kernel);
@@ -114,6 +114,14 @@ void bind_kernels(py::module_& m) {
   m.def("verify_kernels", [] { return graph::settings()->verify_kernels; });
   m.def("set_verify_kernels", [](bool enabled) {
     graph::change_settings([&](graph::Settings& settings) { settings.verify_kernels = enabled; });
+  });
+  m.def("kernel_names", [] {
+    std::set<std::string> names;
+    std::shared_ptr<const graph::Settings> settings = graph::settings();
+    for (const graph::KernelEntry& entry : settings->kernels) {
+      if (entry.platform == runtime::device_type()) names.insert(entry.composite);
+    }
+    return names;
   });
   m.def("builtin_kernels", [] { return graph::settings()->builtin_kernels; });
   m.def("set_builtin_kernels", [](bool enabled) {

@@ -42,9 +42,9 @@ struct Printable {
   }
 };
 
-void sync(bool wait) {
+void sync(bool wait, std::string_view cause) {
   graph::count("MarkStep");
-  graph::launch_pending();
+  graph::launch_pending(cause);
   if (wait) graph::wait();
 }
 
@@ -54,7 +54,7 @@ void materialize(const Tensors& tensors) {
   for (const at::Tensor& tensor : tensors) {
     if (DatumPtr datum = read_storage(tensor)) data.push_back(std::move(datum));
   }
-  graph::launch(data);
+  graph::launch(data, "xm.unlazy()");
 }
 
 void bind_runtime(py::module_& m) {
@@ -83,6 +83,7 @@ void bind_runtime(py::module_& m) {
 }
 
 void bind_metrics(py::module_& m) {
+  m.def("count", [](const std::string& counter) { graph::count(counter); });
   m.def("counters", graph::counters);
   m.def("metrics", [] {
     py::dict all;
@@ -132,4 +133,5 @@ PYBIND11_MODULE(_XLAC, m) {
   lazuli::bind_text(m);
   lazuli::bind_kernels(m);
   lazuli::bind_regions(m);
+  lazuli::bind_observers(m);
 }

@@ -1,5 +1,9 @@
-// Binds regions, for users' composites and for export, and runs exported programs.
+// Binds regions, for users' composites, `torch.compile` and export, and runs exported programs.
+#include <ATen/autocast_mode.h>
+
 #include "device/generator.h"
+#include "device/memo.h"
+#include "device/piece.h"
 #include "device/region.h"
 #include "device/storage.h"
 #include "graph/emit.h"
@@ -60,6 +64,20 @@ std::pair<std::string, std::vector<std::optional<at::Tensor>>> export_region(con
   return {runtime::pretty_text(graph::emit_portable(trace, types, purpose)), others};
 }
 
+// Equal for calls that record the same graph, if their code and their other arguments are the same.
+py::bytes call_key(const Tensors& tensors) {
+  Key key;
+  key.add({static_cast<int64_t>(graph::settings_generation()), at::GradMode::is_enabled(),
+           at::autocast::is_autocast_enabled(at::kXLA),
+           static_cast<int64_t>(at::autocast::get_autocast_dtype(at::kXLA)),
+           static_cast<int64_t>(c10::get_default_dtype_as_scalartype())});
+  for (const at::Tensor& tensor : tensors) {
+    key.add_geometry(tensor);
+    key.add({static_cast<int64_t>(tensor.key_set().raw_repr()), tensor.requires_grad()});
+  }
+  return key.bytes();
+}
+
 // A compiled module from outside. The caller checks the operands' types, which XLA does not.
 class ForeignProgram {
  public:
@@ -95,6 +113,11 @@ void bind_regions(py::module_& m) {
       .def("cut_gradients", &Region::cut_gradients)
       .def("call", call)
       .def("export", export_region);
+  py::class_<Piece>(m, "Piece")
+      .def(py::init<const Region&, const Tensors&, const Tensors&, const std::vector<int64_t>&>())
+      .def("borrowed", &Piece::borrowed)
+      .def("__call__", &Piece::operator());
+  m.def("call_key", call_key);
   py::class_<ForeignProgram>(m, "ForeignProgram")
       .def(py::init<const std::string&, const Tensors&>())
       .def("__call__", &ForeignProgram::operator());

@@ -10,6 +10,9 @@ namespace lazuli::runtime {
 
 class Executable {
  public:
+  /// The last three say what came of a look into the disk cache.
+  enum class Origin : uint8_t { Compiled, Loaded, Missed, MissedAndNotStored };
+
   Executable(const std::string& stablehlo, const std::vector<hlo::Type>& results);
   ~Executable();
   Executable(const Executable&) = delete;
@@ -19,6 +22,7 @@ class Executable {
   std::vector<BufferPtr> execute(std::span<const BufferPtr> arguments, std::span<const int> donated) const;
   /// What a run allocates beyond its arguments.
   int64_t bytes_needed() const;
+  Origin origin() const;
 
  private:
   struct State;

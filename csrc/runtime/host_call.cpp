@@ -17,7 +17,7 @@ namespace {
 namespace ffi = xla::ffi;
 
 std::atomic<HostDispatcher> host_dispatcher = nullptr;
-std::atomic<int> thread_limit = 1;
+std::atomic<int> max_threads = 1;
 std::atomic<void (*)()> prepare_helper = nullptr;
 
 thread_local bool in_host_call = false;
@@ -72,13 +72,12 @@ void set_host_dispatcher(HostDispatcher dispatcher) { host_dispatcher = dispatch
 bool inside_host_call() { return in_host_call; }
 void* host_call_handler() { return reinterpret_cast<void*>(kHandler); }
 
-void configure_parallel_for(int threads, void (*prepare_thread)()) {
-  thread_limit = threads;
-  prepare_helper = prepare_thread;
-}
+int thread_limit() { return max_threads; }
+void set_thread_limit(int threads) { max_threads = threads; }
+void prepare_helper_threads_with(void (*prepare)()) { prepare_helper = prepare; }
 
 int parallelism() {
-  return pool == nullptr ? 1 : static_cast<int>(std::clamp<int64_t>(pool->num_threads(), 1, thread_limit));
+  return pool == nullptr ? 1 : static_cast<int>(std::clamp<int64_t>(pool->num_threads(), 1, max_threads));
 }
 
 void parallel_for(int64_t count, const std::function<void(int64_t)>& task) {

@@ -20,7 +20,10 @@ bool inside_host_call();
 /// The handler, as an `XLA_FFI_Handler*`.
 void* host_call_handler();
 
-/// Sets the most threads that `parallel_for` may use, and a function that each helper thread calls before its tasks.
-void configure_parallel_for(int threads, void (*prepare_thread)());
+/// The most threads that a host call may use.
+int thread_limit();
+void set_thread_limit(int threads);
+/// Sets a function that each of `parallel_for`'s helper threads calls before its tasks.
+void prepare_helper_threads_with(void (*prepare)());
 
 }  // namespace lazuli::runtime

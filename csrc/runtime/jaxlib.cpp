@@ -6,9 +6,10 @@
 #include <cstring>
 
 #include "runtime/block_cache.h"
+#include "runtime/disk_cache.h"
 #include "runtime/executable.h"
+#include "runtime/host.h"
 #include "runtime/host_call.h"
-#include "runtime/host_memory.h"
 #include "runtime/python_object.h"
 
 namespace lazuli::runtime {
@@ -44,6 +45,7 @@ py::module_ jaxlib(const std::string& name) {
 struct Client {
   explicit Client(std::string device_type) : type(std::move(device_type)) {
     py::module_::import("torch_xla");  // If autoloading could only warn of a bad setting, this raises.
+    py::module_::import("torch_xla._cache").attr("configure")();
     if (type == "CPU") {
       register_ffi_handler(std::string(kHostCallTarget), host_call_handler());
       install_block_cache();
@@ -106,6 +108,59 @@ py::object parse(const std::string& stablehlo) {
   return ir.attr("Module").attr("parse")(stablehlo, context);
 }
 
+py::list compile_options(const Client& c) {
+  py::list overrides;
+  overrides.append(py::make_tuple("xla_allow_excess_precision", false));  // Round each bf16 result, as eager does.
+  if (c.type == "CPU") {
+    // This pass would drop the barriers that keep recomputation apart from the forward pass.
+    overrides.append(py::make_tuple("xla_disable_hlo_passes", "cse_barrier_expander"));
+    // The older code generator compiles twice as fast, runs no slower, and is the one that heeds the vector width.
+    overrides.append(py::make_tuple("xla_cpu_use_fusion_emitters", false));
+#ifdef __x86_64__
+    // Without the instructions, XLA's 512-bit maths routines can crash.
+    if (__builtin_cpu_supports("avx512f")) overrides.append(py::make_tuple("xla_cpu_prefer_vector_width", 512));
+#endif
+  }
+  return overrides;
+}
+
+// All that a compiled program depends on. A kernel is only a call in the module's text, and is bound when it runs.
+std::string cache_key(const Client& c, const std::string& stablehlo) {
+  const char* flags = std::getenv("XLA_FLAGS");
+  py::tuple facts =
+      py::make_tuple(py::module_::import("torch_xla").attr("__version__"), jaxlib("version").attr("__version__"),
+                     c.type, c.client.attr("platform_version"), c.device.attr("device_kind"),
+                     py::bytes(describe_processor()), compile_options(c), py::bytes(flags == nullptr ? "" : flags));
+  return std::string(py::repr(facts)) + stablehlo;
+}
+
+// Nothing if XLA or the plugin refuses.
+template <typename Function>
+std::optional<py::object> attempt(Function function) {
+  try {
+    return function();
+  } catch (py::error_already_set& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    return std::nullopt;
+  }
+}
+
+std::pair<py::object, Executable::Origin> load_or_compile(const Client& c, const std::string& stablehlo) {
+  using enum Executable::Origin;
+  py::object options = c.xla.attr("CompileOptions")();
+  options.attr("env_option_overrides") = compile_options(c);
+  std::shared_ptr<const DiskCache> cache = disk_cache();
+  std::string key = cache ? cache_key(c, stablehlo) : "";
+  if (std::optional<std::string> stored = cache ? cache->load(key) : std::nullopt) {
+    auto load = [&] { return c.client.attr("deserialize_executable")(py::bytes(*stored), c.devices, options); };
+    if (std::optional<py::object> loaded = attempt(load)) return {*loaded, Loaded};
+  }
+  py::object compiled = c.client.attr("compile_and_load")(stablehlo, c.devices, options);
+  if (!cache || cache->read_only()) return {compiled, cache ? Missed : Compiled};
+  std::optional<py::object> bytes = attempt([&] { return c.client.attr("serialize_executable")(compiled); });
+  return {compiled, bytes && cache->store(key, bytes->cast<std::string>()) ? Missed : MissedAndNotStored};
+}
+
 }  // namespace
 
 class Buffer {
@@ -133,6 +188,10 @@ std::string device_type() {
   std::string type = variable == nullptr || *variable == 0 ? "CPU" : variable;
   for (char& c : type) c = static_cast<char>(std::toupper(static_cast<unsigned char>(c)));
   return type;
+}
+
+void start() {
+  if (!started()) with_python("start", [] { client(); });
 }
 
 bool started() { return the_client != nullptr; }
@@ -189,26 +248,13 @@ struct Executable::State {
   PythonObject execute, handlers;
   std::vector<int64_t> result_bytes;
   int64_t bytes_needed;
+  Origin origin;
 };
 
 Executable::Executable(const std::string& stablehlo, const std::vector<hlo::Type>& results) {
   state_ = with_python("compile a graph", [&] {
     const Client& c = client();
-    py::list overrides;
-    overrides.append(py::make_tuple("xla_allow_excess_precision", false));  // Round each bf16 result, as eager does.
-    if (c.type == "CPU") {
-      // This pass would drop the barriers that keep recomputation apart from the forward pass.
-      overrides.append(py::make_tuple("xla_disable_hlo_passes", "cse_barrier_expander"));
-      // The older code generator compiles twice as fast, runs no slower, and is the one that heeds the vector width.
-      overrides.append(py::make_tuple("xla_cpu_use_fusion_emitters", false));
-#ifdef __x86_64__
-      // Without the instructions, XLA's 512-bit maths routines can crash.
-      if (__builtin_cpu_supports("avx512f")) overrides.append(py::make_tuple("xla_cpu_prefer_vector_width", 512));
-#endif
-    }
-    py::object options = c.xla.attr("CompileOptions")();
-    options.attr("env_option_overrides") = overrides;
-    py::object loaded = c.client.attr("compile_and_load")(stablehlo, c.devices, options);
+    auto [loaded, origin] = load_or_compile(c, stablehlo);
 
     py::list handlers;
     std::vector<int64_t> result_bytes;
@@ -225,13 +271,14 @@ Executable::Executable(const std::string& stablehlo, const std::vector<hlo::Type
       if (c.type == "CPU") throw;  // A plugin need not know.
     }
     return std::unique_ptr<State>(
-        new State{PythonObject(loaded.attr("execute_sharded")), PythonObject(handlers), result_bytes, needed});
+        new State{PythonObject(loaded.attr("execute_sharded")), PythonObject(handlers), result_bytes, needed, origin});
   });
 }
 
 Executable::~Executable() = default;
 
 int64_t Executable::bytes_needed() const { return state_->bytes_needed; }
+Executable::Origin Executable::origin() const { return state_->origin; }
 
 std::vector<BufferPtr> Executable::execute(std::span<const BufferPtr> arguments, std::span<const int> donated) const {
   age_cached_blocks();

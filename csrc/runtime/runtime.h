@@ -31,6 +31,7 @@ class WithoutGil {
 
 /// "CPU", "CUDA", ...: from PJRT_DEVICE until the client has started.
 std::string device_type();
+void start();
 bool started();
 /// Whether this is a child that was forked after the client had started, where XLA would hang.
 bool forked();

@@ -9,6 +9,7 @@ __version__ = _version_check.check()
 
 from torch_xla import _XLAC as _XLAC
 from torch_xla import _startup
+from torch_xla._compile import compile, step
 from torch_xla._composite import composite, mark_composites
 from torch_xla._composite_list import get_composites, set_composites
 from torch_xla._devices import device, device_count, devices, manual_seed, real_devices, strict
@@ -16,10 +17,10 @@ from torch_xla._kernels import builtin_kernels, ffi_include_dir, load_ffi_kernel
 from torch_xla._launch import launch
 from torch_xla._report import composite_report
 from torch_xla._step import sync
-from torch_xla._unsupported import unsupported as _unsupported_names
 
 __all__ = [
     "builtin_kernels",
+    "compile",
     "composite",
     "composite_report",
     "device",
@@ -34,6 +35,7 @@ __all__ = [
     "real_devices",
     "register_kernel",
     "set_composites",
+    "step",
     "strict",
     "sync",
     "verify_kernels",
@@ -41,7 +43,6 @@ __all__ = [
 
 _startup.run()
 _EXPORTERS = ("save_as_stablehlo", "save_torch_model_as_stablehlo")
-_placeholder = _unsupported_names(__name__, compiled_regions="compile step")
 
 
 def __getattr__(name: str) -> _Any:
@@ -53,4 +54,4 @@ def __getattr__(name: str) -> _Any:
     except ModuleNotFoundError as error:
         if error.name != f"{__name__}.{name}":
             raise
-    return _placeholder(name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

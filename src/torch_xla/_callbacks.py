@@ -2,6 +2,7 @@
 
 import os
 import sys
+import sysconfig
 import threading
 import warnings
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from types import FrameType
 import torch
 
 _OURS = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, __file__))
+_INSTALLED = ("<frozen", "<eval_with_key>", *(sysconfig.get_path(kind) + os.sep for kind in ("stdlib", "purelib")))
 
 
 class FallbackWarning(UserWarning):
@@ -25,16 +27,17 @@ def find_decomposition(name: str, overload: str) -> Callable[..., object] | None
     return decomposition_table.get(getattr(packet, overload or "default"))
 
 
-def user_line() -> tuple[str, int]:
-    """Return the innermost line outside PyTorch and this package."""
+def user_line(skip_libraries: bool = False) -> tuple[str, int]:
+    """Return the innermost line outside PyTorch and this package; on request, outside all installed code if any is."""
+    skipped = _OURS + _INSTALLED if skip_libraries else _OURS
     # Autograd's thread has no Python frames of its own, and works for a call of `backward` on the main thread.
     for thread in (threading.get_ident(), threading.main_thread().ident or 0):
         frame: FrameType | None = sys._current_frames().get(thread)
-        while frame is not None and frame.f_code.co_filename.startswith(_OURS):
+        while frame is not None and frame.f_code.co_filename.startswith(skipped):
             frame = frame.f_back
         if frame is not None:
             return frame.f_code.co_filename, frame.f_lineno
-    return "<unknown>", 0
+    return user_line() if skip_libraries else ("<unknown>", 0)
 
 
 def warn(message: str) -> None:

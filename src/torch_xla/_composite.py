@@ -39,10 +39,14 @@ def _run(
     backward: Callable[[], Backward] | None = None,
 ) -> R:
     result: R
-    if torch.compiler.is_exporting():
+    if backward is not None and torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():
+        # A mark has no place for the user's backward, so this composite is recorded between two graphs.
+        result = torch.compiler.disable(_run)(name, version, attributes, body, operands, backward)
+        return result
+    if _markers.wanted(operands):
         mark = _markers.encode(name, version, attributes())
-        outputs, rebuild = _tensors_in(body(torch.ops.lazuli.mark_inputs(operands, mark)))
-        result = rebuild(torch.ops.lazuli.mark_outputs(outputs, mark))
+        outputs, rebuild = _tensors_in(body(torch.ops.lazuli.mark_inputs.default(operands, mark)))
+        result = rebuild(torch.ops.lazuli.mark_outputs.default(outputs, mark))
         return result
     if not can_record(operands):
         return body(operands)

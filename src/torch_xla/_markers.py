@@ -1,4 +1,4 @@
-"""Ops that mark where a composite begins and ends in a `torch.export` graph. To others they are copies."""
+"""Ops that mark where a composite begins and ends, for `torch.export` and `torch.compile`. To others they are copies."""
 
 import json
 import uuid
@@ -21,9 +21,18 @@ for _name in ("mark_inputs", "mark_outputs"):
     torch.library.register_autograd(f"lazuli::{_name}", lambda ctx, grads: (grads, None), lib=_library)
 
 
+def wanted(tensors: Sequence[Tensor]) -> bool:
+    """Return whether a composite of these operands is being traced into a graph, and so needs marks."""
+    on_xla = any(tensor.device.type == "xla" for tensor in tensors)
+    return torch.compiler.is_exporting() or (torch.compiler.is_dynamo_compiling() and on_xla)
+
+
 def encode(name: str, version: int, attributes: Attributes) -> str:
     """Return the `mark` argument for one occurrence of a composite."""
     return json.dumps({"id": uuid.uuid4().hex, "name": name, "version": version, "attributes": attributes})
+
+
+vars(encode)["_dynamo_marked_constant"] = True  # `torch.compiler.assume_constant_result`, which would import Dynamo.
 
 
 def decode(mark: str) -> tuple[str, int, Attributes]:

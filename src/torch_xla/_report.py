@@ -30,10 +30,10 @@ class CompositeReport(list[CompositeUse]):
 def composite_report() -> Iterator[CompositeReport]:
     """Yield a report that, after the block, lists the composites that the block ran. It syncs at both ends."""
     report = CompositeReport()
-    _XLAC.sync(False)
+    _XLAC.sync(False, "the start of composite_report")
     before = _XLAC.composite_calls()
     yield report
-    _XLAC.sync(True)
+    _XLAC.sync(True, "the end of composite_report")
     for (name, shapes, kernel), total in _XLAC.composite_calls().items():
         if calls := total - before.get((name, shapes, kernel), 0):
             report.append(CompositeUse(name, calls, shapes, kernel))

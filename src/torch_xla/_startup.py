@@ -3,17 +3,8 @@
 import atexit
 import os
 
-from torch_xla import _XLAC, _composite_list, _custom_ops, _hub_kernels, _torch_hooks
-
-_FLAG_VALUES = {"": False, "0": False, "false": False, "1": True, "true": True}
-
-
-def flag(name: str) -> bool:
-    """Return the value of an on-or-off environment variable."""
-    text = os.environ.get(name, "")
-    if text.strip().lower() not in _FLAG_VALUES:
-        raise ValueError(f"the environment variable {name} should be 0 or 1, but is {text!r}")
-    return _FLAG_VALUES[text.strip().lower()]
+from torch_xla import _XLAC, _cache, _composite_list, _custom_ops, _explain, _hub_kernels, _torch_hooks
+from torch_xla._environment import flag
 
 
 def _finish_work_in_flight() -> None:
@@ -28,6 +19,8 @@ def run() -> None:
     _XLAC.set_strict(flag("XLA_STRICT"))
     _XLAC.set_verify_kernels(flag("XLA_VERIFY_KERNELS"))
     _composite_list.apply(os.environ.get("XLA_COMPOSITE_OP", "").strip() or "default", "XLA_COMPOSITE_OP")
+    for read_later in (_cache.settings, _explain.debug_level, _explain.dump_format):
+        read_later()  # A bad value is better reported now.
     _torch_hooks.install()
     _hub_kernels.install()
     _custom_ops.install()

@@ -16,6 +16,7 @@ class _ThreadState(threading.local):
 
 _thread = _ThreadState()
 _explicit_syncs = 0
+inside_region = False  # Of `torch_xla.compile`, which ends its own step.
 _syncs_at_last_step: weakref.WeakKeyDictionary[torch.optim.Optimizer, int] = weakref.WeakKeyDictionary()
 
 
@@ -24,13 +25,21 @@ def sync(wait: bool = False, reset_scope: bool = True) -> None:
 
     It returns while the graph runs, unless `wait` is true. `reset_scope` is accepted, and has no effect.
     """
+    if torch.compiler.is_dynamo_compiling():
+        torch.compiler.disable(sync)(wait)
+    else:
+        end_step(wait, "torch_xla.sync()")
+
+
+def end_step(wait: bool, cause: str) -> None:
+    """End the step at the program's request."""
     global _explicit_syncs
     _explicit_syncs += 1
-    _end_step(wait)
+    _launch(wait, cause)
 
 
-def _end_step(wait: bool) -> None:
-    _XLAC.sync(bool(wait))
+def _launch(wait: bool, cause: str) -> None:
+    _XLAC.sync(bool(wait), cause)
     closures, _thread.closures = _thread.closures, []
     for closure, args in closures:
         closure(*args)
@@ -46,8 +55,8 @@ def add_step_closure(closure: Callable[..., object], args: Sequence[object] = ()
 
 def after_optimizer_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
     """End the step if no `sync` has come since this optimizer's previous one."""
-    if _XLAC.in_bad_fork() or not _XLAC.anything_pending():
+    if torch.compiler.is_compiling() or inside_region or _XLAC.in_bad_fork() or not _XLAC.anything_pending():
         return
     if _syncs_at_last_step.get(optimizer) == _explicit_syncs:
-        _end_step(wait=False)
+        _launch(wait=False, cause="optimizer.step() in a loop that does not sync")
     _syncs_at_last_step[optimizer] = _explicit_syncs

@@ -2,12 +2,14 @@
 
 import sys
 from collections.abc import Callable
+from types import ModuleType
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils import _foreach_utils
 
-from torch_xla import _device_module, _devices, _step
+from torch_xla import _adam, _device_module, _devices, _step
+from torch_xla._import_hooks import after_import
 
 
 def _add_to_device_list(name: str) -> None:
@@ -41,12 +43,24 @@ def _restore_storage(storage: torch.UntypedStorage, location: str) -> torch.Unty
     return as_bytes.to(location).untyped_storage()
 
 
+def _take_over_openxla(_: ModuleType) -> None:
+    # PyTorch's own entry runs AOTAutograd first, which splits the ops that must stay whole.
+    def openxla(module: torch.fx.GraphModule, example_inputs: list[object]) -> Callable[..., object]:
+        from torch_xla.core.dynamo_bridge import extract_compiled_graph
+
+        return extract_compiled_graph(module, example_inputs)
+
+    sys.modules["torch._dynamo.backends.registry"]._COMPILER_FNS.update(openxla=openxla, openxla_eval=openxla)
+
+
 def install() -> None:
     """Install all hooks."""
     if not hasattr(torch, "xla"):
         torch._register_device_module("xla", _device_module)
     _add_to_device_list("_get_foreach_kernels_supported_devices")
     _add_to_device_list("_get_fused_kernels_supported_devices")
+    _adam.install()
     _seed_with_torch()
+    after_import("torch._dynamo.backends.torchxla", _take_over_openxla)
     torch.serialization.register_package(137, _tag_storage, _restore_storage)  # type: ignore[arg-type]
     register_optimizer_step_post_hook(_step.after_optimizer_step)

@@ -29,6 +29,6 @@ class Undo:
         try:
             # The setting is read when a graph is compiled, so what the block recorded must be launched now.
             if error is None and self._affects_compiles and _XLAC.anything_pending():
-                _XLAC.sync(True)
+                _XLAC.sync(True, "the end of a block that changed a setting")
         finally:
             self.remove()

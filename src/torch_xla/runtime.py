@@ -3,9 +3,10 @@
 import os
 
 from torch_xla import _XLAC
+from torch_xla._cache import initialize_cache as initialize_cache
 from torch_xla._unsupported import unsupported
 
-__getattr__ = unsupported(__name__, SPMD="use_spmd global_runtime_device_attributes", a_disk_cache="initialize_cache")
+__getattr__ = unsupported(__name__, SPMD="use_spmd global_runtime_device_attributes")
 
 
 def device_type() -> str:

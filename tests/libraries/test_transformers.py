@@ -10,6 +10,8 @@ import torch
 import transformers
 from tiny_models import VOCABULARY, assert_same, assert_trains_as_on_cpu, gpt2, labelled_text, llama, on, padded_text
 
+from torch_xla.debug import metrics
+
 
 def run_trainer(folder, resume=None):
     torch.manual_seed(0)
@@ -65,6 +67,24 @@ def test_generate_gives_the_cpu_tokens(options):
     model, prompt = llama().eval(), padded_text()
     expected = model.generate(**prompt, max_new_tokens=3, **options)
     assert model.to("xla").generate(**on("xla", prompt), max_new_tokens=3, **options).tolist() == expected.tolist()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("make", [gpt2, llama])
+def test_generate_with_a_static_cache_stops_compiling(make):
+    model, prompt = make().eval(), padded_text()
+
+    def generate(device, count):
+        options = {"cache_implementation": "static", "max_cache_len": 100, "pad_token_id": 0, "min_new_tokens": count}
+        return copy.deepcopy(model).to(device).generate(**on(device, prompt), max_new_tokens=count, **options).tolist()
+
+    expected = generate("cpu", 80)
+    metrics.clear_all()
+    generate("xla", 48)
+    assert 0 < metrics.counter_value("UncachedCompile") <= 12
+    metrics.clear_all()
+    assert generate("xla", 80) == expected
+    assert metrics.counter_value("UncachedCompile") is None
 
 
 @pytest.mark.slow

@@ -31,6 +31,12 @@ Output at_depth(const Output& output, int64_t k) {
 /// Such a matrix is copied an element at a time, which is no faster than the tile's own reads of a left operand.
 bool is_gathered(const Matrix& matrix) { return matrix.rows.index != nullptr && matrix.cols.index != nullptr; }
 
+Gemm transposed(const Gemm& product) {
+  const auto& [a, b, output] = product;
+  return {
+      b.transposed(), a.transposed(), {output.out.transposed(), output.addend.transposed(), output.alpha, output.beta}};
+}
+
 /// The same product, transposed if that is faster.
 Gemm oriented(const Gemm& product) {
   const auto& [a, b, output] = product;
@@ -39,9 +45,7 @@ Gemm oriented(const Gemm& product) {
   // With few rows, packing B would take longer than using it; as the left operand it is read in place.
   const bool reads_b_in_place = rows < kFewRows && cols > 4 * rows && b.transposed().has_float_rows();
   const bool writes_in_place = !output.out.cols.dense() && output.out.rows.dense();
-  if (is_gathered(a) || !(reads_b_in_place || writes_in_place)) return product;
-  return {
-      b.transposed(), a.transposed(), {output.out.transposed(), output.addend.transposed(), output.alpha, output.beta}};
+  return is_gathered(a) || !(reads_b_in_place || writes_in_place) ? product : transposed(product);
 }
 
 void multiply_as_floats(const Gemm& product) {
@@ -153,6 +157,37 @@ class Grid {
   int64_t rows_, cols_, row_step_, col_step_;
 };
 
+bool is_row_times_float_matrix(const Gemm& product) {
+  const Matrix& b = product.b;
+  return product.a.rows.size == 1 && product.output.addend.data != product.output.out.data && b.rows.index == nullptr &&
+         b.cols.index == nullptr && (b.has_float_rows() || b.transposed().has_float_rows());
+}
+
+/// Reads B once, where it lies. Threads share out its rows in memory, in blocks that depend on the shape alone.
+void multiply_row(const Gemm& product) {
+  constexpr int64_t kBlockElements = 1 << 17;
+  const Output& output = product.output;
+  const InputRows x(product.a);
+  const bool dots = product.b.transposed().has_float_rows();
+  const Matrix stored = dots ? product.b.transposed() : product.b;
+  const int64_t step = block_size(stored.rows.size, std::max<int64_t>(64, kBlockElements / stored.cols.size), 8);
+  const int64_t blocks = ceil_div(stored.rows.size, step);
+  const int64_t cols = product.b.cols.size;
+  const Scratch partial(dots ? 1 : blocks, cols);
+  run_tasks(blocks, threads_for(8 * stored.rows.size * stored.cols.size), [&](int64_t block) {
+    const Matrix rows = stored.slice_rows(block * step, std::min(step, stored.rows.size - block * step));
+    if (dots) {
+      simd().dots(rows, x[0], partial.data() + block * step);
+    } else {
+      simd().combine_rows(rows, x[0] + block * step, partial.matrix().row(block));
+    }
+  });
+  const OutputRows sums(output.out);
+  simd().column_sums(partial.matrix(), sums[0]);
+  if (output.alpha != 1) simd().rescale(sums[0], 0, output.alpha, sums[0], cols);
+  if (output.addend && output.beta != 0) simd().add(sums[0], output.beta, InputRows(output.addend)[0], sums[0], cols);
+}
+
 }  // namespace
 
 void gemm(const Gemm& product) {
@@ -161,6 +196,12 @@ void gemm(const Gemm& product) {
 }
 
 void parallel_gemm(int64_t count, const std::function<Gemm(int64_t)>& product) {
+  if (count == 1) {
+    const Gemm only = product(0);
+    for (const Gemm& each : {only, transposed(only)}) {
+      if (is_row_times_float_matrix(each)) return multiply_row(each);
+    }
+  }
   const Gemm first = oriented(product(0));
   // A product with few rows or columns is bound by memory, and takes as long as one with more.
   const auto effective = [](const Axis& axis) { return std::max<int64_t>(axis.size, 8); };

@@ -74,6 +74,30 @@ void softmax_backward(const Matrix& grad, const Matrix& output, bool logarithmic
   });
 }
 
+void gelu_backward(const Matrix& grad, const Matrix& x, const Matrix& out) {
+  map_rows(out, grad, x, [n = x.cols.size](int64_t /*i*/, float* result, const float* grad_row, const float* x_row) {
+    simd().gelu_backward(grad_row, x_row, result, n);
+  });
+}
+
+void sum_rows_by_index(const Matrix& rows, const int64_t* index, int64_t skipped, const Matrix& table) {
+  std::vector<std::pair<int64_t, int64_t>> moves;  // To a row of the table, from one of `rows`.
+  for (int64_t i = 0; i < rows.rows.size; ++i) {
+    if (index[i] != skipped) moves.emplace_back(index[i], i);
+  }
+  std::ranges::sort(moves);
+  const RowBlocks blocks(table);
+  blocks.for_each([&](int64_t block) {
+    const OutputRows sums(blocks.of(table, block));
+    const int64_t first = blocks.first(block);
+    fill(sums.matrix(), 0);
+    auto move = std::ranges::lower_bound(moves, std::pair(first, int64_t{0}));
+    for (; move != moves.end() && move->first < first + sums.matrix().rows.size; ++move) {
+      add_to(sums.matrix().slice_rows(move->first - first, 1), InputRows(rows.slice_rows(move->second, 1)).matrix());
+    }
+  });
+}
+
 void cross_entropy(const CrossEntropy& loss, const Matrix& out) {
   const int64_t rows = loss.logits.rows.size;
   const int64_t n = loss.logits.cols.size;

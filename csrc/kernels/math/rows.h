@@ -1,4 +1,4 @@
-// Softmax and cross entropy over each row of a matrix.
+// Softmax, cross entropy and other work on each row of a matrix.
 #pragma once
 
 #include "kernels/math/work.h"
@@ -7,6 +7,12 @@ namespace lazuli::kernels {
 
 void softmax(const Matrix& x, bool logarithmic, const Matrix& out);
 void softmax_backward(const Matrix& grad, const Matrix& output, bool logarithmic, const Matrix& out);
+
+void gelu_backward(const Matrix& grad, const Matrix& x, const Matrix& out);
+
+/// Row r of `table` becomes the sum, in order, of the rows i with index[i] == r. Row `skipped` becomes zero, and
+/// indices out of range are ignored.
+void sum_rows_by_index(const Matrix& rows, const int64_t* index, int64_t skipped, const Matrix& table);
 
 struct CrossEntropy {
   Matrix logits;

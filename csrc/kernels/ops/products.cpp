@@ -8,9 +8,11 @@
 namespace lazuli::kernels {
 namespace {
 
-/// XLA does as well on tiny products, and on float32 matrices times vectors, where it can also fuse.
+/// XLA does as well on tiny products, and on small float32 matrices times vectors, where it can also fuse.
 bool worth_a_kernel(const at::Tensor& operand, int64_t batch, int64_t rows, int64_t cols, int64_t depth) {
-  if (operand.scalar_type() == at::kFloat && std::min({rows, cols, depth}) == 1) return false;
+  if (operand.scalar_type() == at::kFloat && std::min({rows, cols, depth}) == 1) {
+    return batch == 1 && depth > 1 && std::max(rows, cols) > 1 && rows * cols * depth >= 65536;
+  }
   return rows * cols * depth >= 512 && batch * rows * cols * depth >= 16384;
 }
 

@@ -1,4 +1,4 @@
-// The kernels that work on each row of a tensor: softmax, cross entropy, and layer and RMS norm.
+// The kernels that work on each row of a tensor: softmax, cross entropy, norms, and two gradients.
 #include "kernels/math/rows.h"
 
 #include <ATen/core/Reduction.h>
@@ -73,6 +73,29 @@ void run_cross_entropy_backward(const KernelCall& call) {
   cross_entropy_backward(cross_entropy_of(call), as_rows(grad, 0), as_rows(call.result()));
 }
 KERNEL("composite.cross_entropy_loss_backward", accepts_cross_entropy, run_cross_entropy_backward);
+
+// XLA's code is as fast for GELU itself, and for the gradient of its tanh form.
+bool accepts_gelu_backward(KernelCall& call) {
+  const at::Tensor x = call.tensor("self");
+  return call["approximate"].toStringView() == "none" && x.sizes() == call.tensor("grad_output").sizes() &&
+         call.result().is_contiguous() && accepts_rows(call, {"self", "grad_output"});
+}
+void run_gelu_backward(const KernelCall& call) {
+  gelu_backward(as_rows(call.tensor("grad_output")), as_rows(call.tensor("self")), as_rows(call.result()));
+}
+KERNEL("composite.gelu_backward", accepts_gelu_backward, run_gelu_backward);
+
+bool accepts_embedding_backward(KernelCall& call) {
+  if (call["scale_grad_by_freq"].toBool() || call.tensor("indices").scalar_type() != at::kLong) return false;
+  if (!accepts_rows(call, {"grad_output"})) return false;
+  arrange(call, row_major, {"indices"}, {});
+  return true;
+}
+void run_embedding_backward(const KernelCall& call) {
+  sum_rows_by_index(as_rows(call.tensor("grad_output")), call.tensor("indices").const_data_ptr<int64_t>(),
+                    call["padding_idx"].toInt(), as_rows(call.result()));
+}
+KERNEL("composite.embedding_dense_backward", accepts_embedding_backward, run_embedding_backward);
 
 int64_t normalized_dims(const KernelCall& call) { return std::ssize(call["normalized_shape"].toListRef()); }
 

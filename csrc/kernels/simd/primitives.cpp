@@ -11,6 +11,8 @@ constinit const Primitives kPrimitives = {
     .copy = copy,
     .pack = pack,
     .multiply = multiply,
+    .dots = dots,
+    .combine_rows = combine_rows,
     .pair = pair,
     .max = max,
     .sum = sum,
@@ -21,9 +23,11 @@ constinit const Primitives kPrimitives = {
     .add = add,
     .dropout = dropout,
     .forbid = forbid,
+    .gelu_backward = gelu_backward,
     .squares = squares,
     .normalize = normalize,
     .normalize_backward = normalize_backward,
+    .adam = adam,
     .column_sums = column_sums,
 };
 

@@ -24,6 +24,11 @@ struct Output {
   float beta = 1;
 };
 
+/// The coefficients of one step of Adam.
+struct AdamStep {
+  float sign, shrink, penalty, average_weight, square_decay, square_weight, step_size, correction, eps;
+};
+
 struct Primitives {
   int64_t panel_width;
 
@@ -32,6 +37,10 @@ struct Primitives {
   void (*pack)(const Matrix& from, Panels to);
   /// `a` holds floats and has at most kMaxDepth columns; the output's matrices have float rows.
   void (*multiply)(const Matrix& a, Panels b, const Output& output);
+  /// out[i] = the dot product of x with row i of `a`, which has float rows.
+  void (*dots)(const Matrix& a, const float* x, float* out);
+  /// out = the sum of x[i] times row i of `a`, which has float rows.
+  void (*combine_rows)(const Matrix& a, const float* x, float* out);
   /// Interleaves two rows as bfloat16, which they must hold exactly.
   void (*pair)(const float* even, const float* odd, void* out, int64_t n);
 
@@ -52,6 +61,9 @@ struct Primitives {
   /// out = 0 where `allowed[i * stride]`, else minus infinity.
   void (*forbid)(const uint8_t* allowed, int64_t stride, float* out, int64_t n);
 
+  /// out = grad times the slope of the exact GELU at x.
+  void (*gelu_backward)(const float* grad, const float* x, float* out, int64_t n);
+
   /// The sum of (x - mean)^2.
   float (*squares)(const float* x, float mean, int64_t n);
   /// out = (x - mean) * scale * weight + bias
@@ -60,6 +72,9 @@ struct Primitives {
   /// Writes the gradient of x, and adds to those of the weight and the bias. `centered`: the mean came from x.
   void (*normalize_backward)(const float* grad, const float* x, float mean, float scale, bool centered,
                              const float* weight, float* out, float* grad_weight, float* grad_bias, int64_t n);
+
+  /// Updates x and its two moments in place.
+  void (*adam)(AdamStep step, const float* grad, float* x, float* average, float* square, int64_t n);
 
   /// `x` has float rows.
   void (*column_sums)(const Matrix& x, float* out);

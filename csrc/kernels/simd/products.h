@@ -196,6 +196,52 @@ inline void multiply(const Matrix& a, Panels b, const Output& output) {
   }
 }
 
+// A matrix times a vector is bound by memory, which is fastest when several rows are read at once.
+constexpr int kStreams = 8;
+
+[[gnu::flatten]] inline void dots(const Matrix& a, const float* x, float* out) {
+  for (int64_t i = 0; i < a.rows.size; i += kStreams) {
+    const float* rows[kStreams];
+    Vec sums[kStreams] = {};
+    unrolled<kStreams>([&](int r) { rows[r] = a.row(std::min(i + r, a.rows.size - 1)); });
+    const int64_t ahead = kStreams * a.rows.stride;
+    for_each_vector(a.cols.size, [&](int64_t j, int64_t count) {
+      const Vec factor = load(x + j, count);
+      unrolled<kStreams>([&](int r) {
+        __builtin_prefetch(rows[r] + ahead + j, 0, 2);
+        sums[r] += load(rows[r] + j, count) * factor;
+      });
+    });
+    for (int r = 0; r < std::min<int64_t>(kStreams, a.rows.size - i); ++r) {
+      out[i + r] = fold_lanes(sums[r], [](Vec u, Vec v) { return u + v; });
+    }
+  }
+}
+
+[[gnu::flatten]] inline void combine_rows(const Matrix& a, const float* x, float* out) {
+  std::memset(out, 0, a.cols.size * sizeof(float));
+  const auto add_rows = [&]<int kRows>(int64_t first) {
+    const float* rows[kRows];
+    Vec factors[kRows];
+    unrolled<kRows>([&](int r) {
+      rows[r] = a.row(first + r);
+      factors[r] = splat(x[first + r]);
+    });
+    const int64_t ahead = kRows * a.rows.stride;
+    for_each_vector(a.cols.size, [&](int64_t j, int64_t count) {
+      Vec total = load(out + j, count);
+      unrolled<kRows>([&](int r) {
+        __builtin_prefetch(rows[r] + ahead + j, 0, 2);
+        total += load(rows[r] + j, count) * factors[r];
+      });
+      store(out + j, total, count);
+    });
+  };
+  int64_t i = 0;
+  for (; i + kStreams <= a.rows.size; i += kStreams) add_rows.template operator()<kStreams>(i);
+  for (; i < a.rows.size; ++i) add_rows.template operator()<1>(i);
+}
+
 [[gnu::flatten]] inline void pair(const float* even, const float* odd, void* out, int64_t n) {
   for_each_vector(n, [&](int64_t i, int64_t count) {
     const Bits low = __builtin_bit_cast(Bits, load(even + i, count));

@@ -65,6 +65,19 @@ inline void forbid(const uint8_t* allowed, int64_t stride, float* out, int64_t n
   for (int64_t i = 0; i < n; ++i) out[i] = allowed[i * stride] != 0 ? 0 : -kInfinity;
 }
 
+/// The normal distribution's tail is its density times a polynomial in t, to within 7.5e-8 (Abramowitz and Stegun,
+/// 26.2.17), so one exponential serves both terms.
+[[gnu::flatten]] inline void gelu_backward(const float* grad, const float* x, float* out, int64_t n) {
+  const auto gradient = [](Vec g, Vec a) {
+    const Vec density = 0.398942280F * exponential(-0.5F * a * a);
+    const Vec t = 1 / (1 + 0.2316419F * (a < 0 ? -a : a));
+    const Vec series = 0.319381530F + t * (-0.356563782F + t * (1.781477937F + t * (-1.821255978F + t * 1.330274429F)));
+    const Vec tail = density * t * series;
+    return g * ((a < 0 ? tail : 1 - tail) + a * density);
+  };
+  map(out, n, gradient, grad, x);
+}
+
 [[gnu::flatten]] inline float squares(const float* x, float mean, int64_t n) {
   return sum_of(n, [&](int64_t i, int64_t count) {
     const Vec deviation = load(x + i, count) - mean;
@@ -90,6 +103,18 @@ inline void forbid(const uint8_t* allowed, int64_t stride, float* out, int64_t n
   const float slope = along_x * scale / static_cast<float>(n);
   const float offset = centered ? dot(grad, weight, n) / static_cast<float>(n) : 0;
   map(out, n, [=](Vec g, Vec a, Vec w) { return (g * w - offset - (a - mean) * slope) * scale; }, grad, x, weight);
+}
+
+[[gnu::flatten]] inline void adam(AdamStep step, const float* grad, float* __restrict x, float* __restrict average,
+                                  float* __restrict square, int64_t n) {
+  const bool from_end = step.average_weight >= 0.5F;  // As `lerp` does, to be exact at both ends.
+  for (int64_t i = 0; i < n; ++i) {
+    const float g = step.sign * grad[i] + (step.penalty != 0 ? step.penalty * x[i] : 0);
+    const float gap = g - average[i];
+    average[i] = from_end ? g - gap * (1 - step.average_weight) : average[i] + step.average_weight * gap;
+    square[i] = step.square_decay * square[i] + step.square_weight * g * g;
+    x[i] = step.shrink * x[i] - step.step_size * average[i] / (std::sqrt(square[i]) * step.correction + step.eps);
+  }
 }
 
 /// Takes eight rows at a time, so that memory is read nearly in order.

@@ -1,7 +1,6 @@
 """Replays a `torch.export` graph on the xla device."""
 
 import copy
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,37 +9,23 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
-from torch_xla import _markers
+from torch_xla import _marked_graph
 from torch_xla._export.program import Program, capture, tensors_in
-from torch_xla.experimental.mark_pattern_utils import StableHLOCompositeBuilder
 
 
 def _retarget(module: fx.GraphModule) -> fx.GraphModule:
     """Return a copy that makes its tensors on the xla device, and builds a composite between each pair of marks."""
-    builders: dict[str, StableHLOCompositeBuilder] = {}
-
-    def begin(tensors: Sequence[Tensor], mark: str) -> list[Tensor]:
-        name, version, attributes = _markers.decode(mark)
-        builders[mark] = StableHLOCompositeBuilder(name, attributes, version=version)
-        return tensors_in(builders[mark].mark_inputs(*tensors))
-
-    def end(tensors: Sequence[Tensor], mark: str) -> list[Tensor]:
-        return tensors_in(builders.pop(mark).mark_outputs(*tensors))
 
     def move(value: Any) -> Any:
         return torch.device("xla", 0) if isinstance(value, torch.device) else value
 
-    replacements = {torch.ops.lazuli.mark_inputs.default: begin, torch.ops.lazuli.mark_outputs.default: end}
     module = copy.deepcopy(module)
-    for part in module.modules():
-        if not isinstance(part, fx.GraphModule):
-            continue
+    for part in _marked_graph.parts(module):
         for node in part.graph.nodes:
-            node.target = replacements.get(node.target, node.target)
             node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), move)
             if node.target is torch.ops.higher_order.wrap_with_autocast:
                 node.args = ("xla", *node.args[1:])
-        part.recompile()
+    _marked_graph.build_composites(module)
     return module
 
 

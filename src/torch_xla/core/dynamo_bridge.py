@@ -1,5 +1,83 @@
-"""What `torch.compile(backend="openxla")` calls. Not supported."""
+"""The backend behind `torch.compile(backend="openxla")`."""
 
-from torch_xla._unsupported import unsupported
+from collections.abc import Callable, Sequence
+from typing import Any
 
-__getattr__ = unsupported(__name__, the_openxla_compiler="extract_compiled_graph")
+from torch import Tensor, fx
+from torch.utils import _pytree as pytree
+from torch.utils.checkpoint import checkpoint
+
+from torch_xla import _XLAC, _explain, _marked_graph
+from torch_xla._recorded_call import Function, RecordedCall, Unrepeatable
+from torch_xla._region import can_record
+
+_MAX_RECORDINGS = 64
+
+
+def _checkpoint(function: fx.GraphModule, *args: object, **_: object) -> object:
+    # Dynamo's own op leaves the random state to the compiler, and would recompute with other dropout masks.
+    return checkpoint(function, *args, use_reentrant=False)
+
+
+class _CompiledGraph:
+    """Runs an FX graph. It is recorded once for each set of shapes, modes and other arguments."""
+
+    def __init__(self, module: fx.GraphModule) -> None:
+        for part in _marked_graph.parts(module):
+            for node in part.graph.nodes:
+                if getattr(node.target, "__name__", "") == "tag_activation_checkpoint":
+                    node.target = _checkpoint
+        _marked_graph.build_composites(module)
+        self._module = module
+        self._recordings: dict[object, tuple[Function, Callable[[Any], object]]] = {}
+
+    def __call__(self, *args: object) -> object:
+        tensors = [arg for arg in args if isinstance(arg, Tensor)]
+        others = () if len(tensors) == len(args) else tuple(None if isinstance(a, Tensor) else repr(a) for a in args)
+        key = _XLAC.call_key(tensors), others
+        if key not in self._recordings:
+            if len(self._recordings) == _MAX_RECORDINGS:
+                del self._recordings[next(iter(self._recordings))]
+            self._recordings[key] = self._record([Tensor if isinstance(a, Tensor) else a for a in args], tensors)
+        run, rebuild = self._recordings[key]
+        return rebuild(run(tensors))
+
+    def _record(self, template: list[object], tensors: list[Tensor]) -> tuple[Function, Callable[[Any], object]]:
+        structure: list[pytree.TreeSpec] = []
+
+        def op_by_op(operands: Sequence[Tensor]) -> list[object]:
+            given = iter(operands)
+            returned = self._module(*(next(given) if each is Tensor else each for each in template))
+            leaves, spec = pytree.tree_flatten(returned)
+            structure[:] = [spec]
+            return list(leaves)
+
+        def rebuild(leaves: Any) -> object:
+            return structure[0].unflatten(leaves)
+
+        try:
+            self._check(template, tensors)
+            return RecordedCall(op_by_op, tensors), rebuild
+        except Exception as error:  # If the fault is the program's, it is raised again when the graph runs.
+            _XLAC.count("DynamoGraphsRunOpByOp")
+            _explain.say(f"a graph of torch.compile is recorded op by op at each call: {error}")
+            return op_by_op, rebuild
+
+    def _check(self, template: list[object], tensors: list[Tensor]) -> None:
+        if not can_record(tensors) or not all(tensor.device.type == "xla" for tensor in tensors):
+            raise Unrepeatable("not all its inputs are plain xla tensors")
+        if not all(each is Tensor or isinstance(each, int | float | str | None) for each in template):
+            raise Unrepeatable("an input is neither a tensor nor a number")
+        for part in _marked_graph.parts(self._module):
+            for node in part.graph.nodes:
+                if node.target is _checkpoint:
+                    raise Unrepeatable("it uses checkpointing, which would save no memory")
+                if node.op == "call_module" or any(name in str(node.target) for name in ("as_strided", "print")):
+                    raise Unrepeatable(f"it calls {node.target}")
+                if node.op == "get_attr" and not isinstance(getattr(part, node.target, None), fx.GraphModule):
+                    raise Unrepeatable(f"it holds {node.target}, which may change")
+
+
+def extract_compiled_graph(xla_model: fx.GraphModule, xla_args: Sequence[object]) -> Callable[..., object]:
+    """Return a function that computes what the FX graph does. The arguments are not needed until it is called."""
+    return _CompiledGraph(xla_model)

@@ -78,6 +78,9 @@ def _summary() -> str:
         rows.append((label, f"{count} in {_duration(total)}" if count else "0"))
     fallbacks = ", ".join(f"{name} ({counter_value(name)})" for name in executed_fallback_ops())
     rows.insert(2, ("Fallbacks", fallbacks or "none"))
+    hits, misses = (counter_value(f"PersistentCache{kind}") or 0 for kind in ("Hit", "Miss"))
+    if hits or misses:
+        rows.append(("Disk cache", f"hits: {hits}, misses: {misses}"))
     used, peak, _ = _XLAC.memory_info() if _XLAC.runtime_started() else (0, 0, 0)
     rows.append(("Memory", f"{used / 2**20:.1f} MiB, peak {peak / 2**20:.1f} MiB"))
     return "".join(f"{label + ':':<12}{text}\n" for label, text in rows)

@@ -1,7 +1,135 @@
-"""Profiling. Not supported; `torch_xla.debug.metrics` gives counts and times."""
+"""XLA's profiler. Its traces show each fusion and kernel beside your own spans, and open in XProf and Perfetto."""
 
-from torch_xla._unsupported import unsupported
+import contextlib
+import functools
+import importlib
+import os
+import threading
+import time
+from collections.abc import Callable
+from types import ModuleType, TracebackType
+from typing import Any, ParamSpec, Self, TypeVar
 
-__getattr__ = unsupported(
-    __name__, profiling="start_server Trace StepTrace trace trace_detached start_trace stop_trace"
-)
+from torch_xla import _XLAC, _step
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_lock = threading.Lock()
+_running: tuple[Any, str] | None = None  # The session, and its folder.
+_ports: set[int] = set()
+
+
+@functools.cache
+def _profiler() -> ModuleType:
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")
+    return importlib.import_module("jaxlib._profiler")
+
+
+def start_trace(log_dir: str | os.PathLike[str]) -> None:
+    """Start recording. `stop_trace` writes the trace under `log_dir`."""
+    global _running
+    with _lock:
+        if _running is not None:
+            raise RuntimeError("start_trace: a trace is already being recorded; call stop_trace first")
+        os.makedirs(log_dir, exist_ok=True)
+        options = _profiler().ProfileOptions()
+        options.python_tracer_level = 0  # Tracing every Python call would make recording several times slower.
+        _running = _profiler().ProfilerSession(options), os.path.abspath(log_dir)
+
+
+def stop_trace() -> None:
+    """Wait for the graph in flight, then write `plugins/profile/<time>/`: an `.xplane.pb` and a `.trace.json.gz`."""
+    global _running
+    with _lock:
+        if _running is None:
+            raise RuntimeError("stop_trace: no trace is being recorded; call start_trace first")
+        (session, folder), _running = _running, None
+        try:
+            _XLAC.wait()
+        finally:
+            session.stop_and_export(folder)
+
+
+class Trace:
+    """A context manager that shows a block as a span named `name`, with the keywords as its details."""
+
+    def __init__(self, name: str, **kwargs: object) -> None:
+        self.name, self._details = name, kwargs
+        self._spans = contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        self._spans.enter_context(_profiler().TraceMe(self.name, **self._details))
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._spans.close()
+
+
+class StepTrace(Trace):
+    """A span that XProf counts as a step, numbered by `step_num`. It ends with `torch_xla.sync()`."""
+
+    def __init__(self, name: str, **kwargs: object) -> None:
+        super().__init__(name, _r=1, **kwargs)
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        with self._spans:
+            if error is None:
+                _step.sync()
+
+
+def trace_me(scope: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Return a decorator that shows each call as a span."""
+
+    def decorate(function: Callable[P, R]) -> Callable[P, R]:
+        @functools.wraps(function)
+        def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
+            with Trace(scope):
+                return function(*args, **kwargs)
+
+        return wrapper
+
+    return decorate
+
+
+def start_server(port: int, only_on_master: bool = True) -> object:
+    """Let XProf capture traces of this process, for as long as the result is kept.
+
+    XLA's server listens on all of the host's addresses and asks for no password. `start_trace` opens no port.
+    """
+    if type(port) is not int or not 0 < port < 2**16:
+        raise ValueError(f"start_server expected a port from 1 to 65535, but got {port!r}")
+    _ports.add(port)
+    return _profiler().start_server(port)
+
+
+def _check_address(service_addr: str) -> None:
+    if service_addr not in (f"{host}:{port}" for host in ("localhost", "127.0.0.1") for port in _ports):
+        raise NotImplementedError(
+            f"only this process can be traced, at localhost and the port given to start_server, but got "
+            f"{service_addr!r}; use XProf to capture another"
+        )
+
+
+def trace(service_addr: str, logdir: str | os.PathLike[str], duration_ms: int = 1000, **_: object) -> None:
+    """Record what this process's other threads do for `duration_ms`, and write the trace under `logdir`."""
+    _check_address(service_addr)
+    start_trace(logdir)
+    try:
+        time.sleep(duration_ms / 1000)
+    finally:
+        stop_trace()
+
+
+def trace_detached(
+    service_addr: str, logdir: str | os.PathLike[str], duration_ms: int = 1000, **_: object
+) -> threading.Thread:
+    """Run `trace` on a thread of its own, and return the thread."""
+    _check_address(service_addr)
+    thread = threading.Thread(target=trace, args=(service_addr, logdir, duration_ms))
+    thread.start()
+    return thread

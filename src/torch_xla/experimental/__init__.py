@@ -1,5 +1,5 @@
 """Names that PyTorch/XLA keeps under `experimental`."""
 
-from torch_xla._unsupported import unsupported
+from torch_xla._compile import eager_mode, eager_mode_context, is_eager_mode
 
-__getattr__ = unsupported(__name__, eager_mode="eager_mode is_eager_mode eager_mode_context")
+__all__ = ["eager_mode", "eager_mode_context", "is_eager_mode"]

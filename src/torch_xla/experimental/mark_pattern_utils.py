@@ -31,9 +31,9 @@ class StableHLOCompositeBuilder:
         """Return the tensors as the composite's body sees them."""
         self._check("mark_inputs", tensors, then="mark_outputs")
         marked = list(tensors)
-        if torch.compiler.is_exporting():
+        if _markers.wanted(tensors):
             self._mark = _markers.encode(self.name, self._version, self.attr)
-            marked = torch.ops.lazuli.mark_inputs(marked, self._mark)
+            marked = torch.ops.lazuli.mark_inputs.default(marked, self._mark)
         elif can_record(tensors):
             self._operands, self._call = marked, Call(self.name, self._version, self.attr)
             marked = self._call.arguments = self._call.placeholders(tensors)
@@ -46,7 +46,7 @@ class StableHLOCompositeBuilder:
         self._check("mark_outputs", tensors, then="nothing more")
         marked = list(tensors)
         if self._mark is not None:
-            marked = torch.ops.lazuli.mark_outputs(marked, self._mark)
+            marked = torch.ops.lazuli.mark_outputs.default(marked, self._mark)
         elif self._call is not None:
             marked = self._call.finish(self._operands, tensors)
             self._operands, self._call = [], None

@@ -1,5 +1,6 @@
-#include "runtime/host_memory.h"
+#include "runtime/host.h"
 
+#include <sched.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -31,6 +32,18 @@ HostMemory host_memory() {
     available = std::min(available, *limit - read_number("/sys/fs/cgroup/memory.stat", "anon").value_or(0));
   }
   return {total, available};
+}
+
+std::string describe_processor() {
+  cpu_set_t cores;
+  std::string description = std::to_string(sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 0);
+  std::ifstream file("/proc/cpuinfo");
+  for (std::string line; std::getline(file, line) && !line.empty();) {  // The first core's.
+    for (const char* field : {"vendor_id", "cpu family", "model", "flags", "Features", "CPU implementer", "CPU part"}) {
+      if (line.starts_with(field)) description += '\n' + line;
+    }
+  }
+  return description;
 }
 
 }  // namespace lazuli::runtime

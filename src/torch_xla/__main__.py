@@ -1,0 +1,83 @@
+"""`python -m torch_xla` describes the installation, and checks that a training step gives eager's results."""
+
+import copy
+import platform
+import sys
+import textwrap
+import time
+from importlib import metadata
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import torch_xla
+from torch_xla import _XLAC, _cache
+from torch_xla.debug import metrics
+
+_FEATURES = ("avx2", "fma", "avx512f", "avx512_bf16", "amx_bf16", "asimd", "sve", "bf16")
+
+
+def _processor() -> str:
+    lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
+    fields = {key.strip(): value.strip() for key, _, value in lines}
+    present = fields.get("flags", fields.get("Features", "")).split()
+    features = " ".join(name for name in _FEATURES if name in present) or "no vector features that we use"
+    return f"{fields.get('model name', platform.machine())}, {torch.get_num_threads()} threads; {features}"
+
+
+def _kernels() -> str:
+    names = sorted(name.removeprefix("composite.") for name in _XLAC.kernel_names())
+    return f"{torch.backends.cpu.get_cpu_capability()}: {', '.join(names)}" if names else "none on this platform"
+
+
+def _disk_cache() -> str:
+    settings = _cache.settings()
+    if not settings.folder:
+        return "off; set XLA_PERSISTENT_CACHE_PATH to turn it on"
+    sizes = [path.stat().st_size for path in Path(settings.folder).glob("*.lazuli")]
+    state = f"{settings.folder}: {sum(sizes) / 2**20:.1f} of {settings.max_mib} MiB, programs: {len(sizes)}"
+    if metrics.counter_value("PersistentCacheWriteFailure"):
+        return state + "; it cannot be written"
+    return state + ("; read-only" if settings.read_only else "")
+
+
+def _self_check() -> str:
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(64, 128), nn.LayerNorm(128), nn.GELU(), nn.Linear(128, 10))
+    features, labels = torch.randn(64, 64), torch.randint(10, (64,))
+    start, results = time.perf_counter(), []
+    for device in ("cpu", "xla"):
+        moved = copy.deepcopy(model).to(device)
+        loss = nn.functional.cross_entropy(moved(features.to(device)), labels.to(device))
+        gradients = torch.autograd.grad(loss, list(moved.parameters()))
+        torch_xla.sync(wait=True)
+        results.append([each.cpu() for each in (loss, *gradients)])
+    tolerance = 1e-4 if _XLAC.device_type() == "CPU" else 1e-2  # Accelerators multiply in lower precision.
+    torch.testing.assert_close(results[1], results[0], rtol=tolerance, atol=tolerance)
+    return f"passed in {time.perf_counter() - start:.1f} s: a small model's loss and gradients are eager's"
+
+
+def _show(label: str, text: str) -> None:
+    print(textwrap.fill(text, 100, initial_indent=f"{label + ':':<12}", subsequent_indent=" " * 12), flush=True)
+
+
+def main() -> int:
+    """Print the report, and return the exit status."""
+    versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("torch", "jaxlib"))
+    _show("Versions", f"torch_xla {torch_xla.__version__} (Lazuli), {versions}, Python {platform.python_version()}")
+    devices = zip(torch_xla.devices(), torch_xla.real_devices(), strict=True)
+    _show("Devices", ", ".join(f"{ours} ({real})" for ours, real in devices))
+    _show("CPU", _processor())
+    _show("Kernels", _kernels())
+    try:
+        verdict, status = _self_check(), 0
+    except Exception as error:
+        verdict, status = f"FAILED: {error}", 1
+    _show("Disk cache", _disk_cache())
+    _show("Self-check", verdict)
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,141 @@
+"""Regions of a program that run as graphs of their own, and eager mode, where all else runs op by op."""
+
+import functools
+from collections.abc import Callable
+from types import TracebackType
+from typing import ParamSpec, TypeVar, overload
+
+from torch_xla import _XLAC, _explain, _step
+from torch_xla._undo import Undo
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_END = "the end of torch_xla.compile"
+
+
+class CompiledRegion:
+    """What `torch_xla.compile()` returns: a context manager, and a decorator."""
+
+    def __init__(self, full_graph: bool, name: str | None, max_different_graphs: int | None) -> None:
+        self._full_graph, self._name, self._limit = full_graph, name, max_different_graphs
+        self._variants: list[list[_XLAC.Graph]] = []  # For each, the graphs that one call ran.
+
+    def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
+        region = CompiledRegion(self._full_graph, self._name or getattr(function, "__name__", None), self._limit)
+
+        # A module's attributes stay with the module.
+        @functools.wraps(function, updated=())
+        def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
+            with region:
+                return function(*args, **kwargs)
+
+        return wrapper
+
+    def __enter__(self) -> None:
+        if not _calls:
+            _step.end_step(wait=False, cause="the start of torch_xla.compile")
+        _calls.append(_Call(self, _XLAC.is_eager()))
+        _XLAC.set_eager(False)
+        _update()
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        try:
+            if error is None and len(_calls) == 1:
+                _step.end_step(wait=False, cause=_END)
+        finally:
+            _XLAC.set_eager(_calls.pop().was_eager)
+            _update()
+
+    def _check(self, graphs: list["_XLAC.Graph"], cause: str) -> None:
+        title = f"torch_xla.compile({self._name})" if self._name else "torch_xla.compile"
+        if self._full_graph and cause != _END:
+            raise RuntimeError(f"{title} expected to run one graph, as full_graph=True asks, but {cause} splits it")
+        if self._limit is None:
+            return
+        for index, variant in enumerate(self._variants):
+            if all(ours.same_ops(theirs) for ours, theirs in zip(graphs, variant, strict=False)):
+                self._variants[index] = max(variant, list(graphs), key=len)
+                return
+        if len(self._variants) == self._limit:
+            pairs = zip(self._variants[-1], graphs, strict=False)
+            differences = next(old.differences(new) for old, new in pairs if not old.same_ops(new))
+            raise RuntimeError(
+                f"{title} expected at most {self._limit} different graphs (max_different_graphs), but got one more. "
+                f"Against the previous one:{_explain.bullets(differences)}"
+            )
+        self._variants.append(list(graphs))
+
+
+class _Call:
+    def __init__(self, region: CompiledRegion, was_eager: bool) -> None:
+        self.region, self.was_eager = region, was_eager
+        self.graphs: list[_XLAC.Graph] = []
+
+
+_calls: list[_Call] = []  # Outermost first. Like the pending work, it is shared by all threads.
+
+
+def _update() -> None:
+    _step.inside_region = bool(_calls)
+    _XLAC.watch_runs(any(call.region._full_graph or call.region._limit for call in _calls))
+
+
+def before_run(graph: "_XLAC.Graph", cause: str) -> None:
+    """Raise if a region does not allow this graph. The core calls this."""
+    for call in _calls:
+        call.region._check([*call.graphs, graph], cause)
+        call.graphs.append(graph)
+
+
+@overload
+def compile(
+    f: Callable[P, R], full_graph: bool = ..., name: str | None = ..., max_different_graphs: int | None = ...
+) -> Callable[P, R]: ...
+@overload
+def compile(
+    f: None = ..., full_graph: bool = ..., name: str | None = ..., max_different_graphs: int | None = ...
+) -> CompiledRegion: ...
+def compile(
+    f: Callable[P, R] | None = None,
+    full_graph: bool = False,
+    name: str | None = None,
+    max_different_graphs: int | None = None,
+) -> Callable[P, R] | CompiledRegion:
+    """Run a function, or a `with` block, as a graph of its own: sync before and after it, and be lazy inside.
+
+    With `full_graph`, anything inside that would run a graph early is an error. With `max_different_graphs`, so is
+    recording more than that many variants. `name` appears in those errors. A region inside another joins its graph.
+    """
+    if f is not None and not callable(f):
+        raise TypeError(f"torch_xla.compile expected a function, but got {f!r}")
+    if max_different_graphs is not None and (type(max_different_graphs) is not int or max_different_graphs < 1):
+        raise ValueError(f"max_different_graphs should be a positive integer, but got {max_different_graphs!r}")
+    region = CompiledRegion(bool(full_graph), name, max_different_graphs)
+    return region if f is None else region(f)
+
+
+def step() -> CompiledRegion:
+    """Return `compile()`: a context manager, or decorator, for one training step."""
+    return compile()
+
+
+def eager_mode(enable: bool) -> None:
+    """Run each op as it is called and wait for it, outside `torch_xla.compile`, so that it raises at its own line."""
+    if enable and _XLAC.anything_pending():
+        _XLAC.sync(True, "the start of eager mode")
+    _XLAC.set_eager(bool(enable))
+
+
+def is_eager_mode() -> bool:
+    """Return whether ops run as they are called."""
+    return _XLAC.is_eager()
+
+
+def eager_mode_context(enable: bool) -> Undo:
+    """Turn eager mode on or off for a `with` block."""
+    previous = is_eager_mode()
+    eager_mode(enable)
+    return Undo(lambda: _XLAC.set_eager(previous), affects_compiles=False)
