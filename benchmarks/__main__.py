@@ -10,12 +10,13 @@ import dataclasses
 import math
 import os
 import sys
+from pathlib import Path
 
 import torch
 
-from benchmarks import machine, report
+from benchmarks import chart, machine, report
 from benchmarks.worker import Worker
-from benchmarks.workloads import BACKENDS, STANDARD, WORKLOADS
+from benchmarks.workloads import BACKENDS, STANDARD, WORKLOADS, TrainingStep
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -30,6 +31,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--rounds", type=int, default=9, help="the number of bursts for each backend (default: 9)")
     add("--burst", type=float, default=0.5, metavar="SECONDS", help="the length of a burst (default: 0.5)")
     add("--memory", action="store_true", help="instead, follow resident memory over 1,000 steps (default: of mlp)")
+    add("--profile", action="store_true", help="instead, show a step's time by phase, kernel and XLA fusion")
+    add("--chart", type=Path, metavar="FILE", help="also draw the speeds, as SVG")
     args = parser.parse_args()
 
     if args.workloads == ["all"]:
@@ -40,6 +43,8 @@ def parse_arguments() -> argparse.Namespace:
         if unknown := [name for name in names if name not in known]:
             parser.error(f"unknown {kind} {unknown[0]!r}: choose from {', '.join(known)}")
     args.backends = list(dict.fromkeys([args.backend, *peers]))
+    if args.profile and (not args.backend.startswith("xla") or any(WORKLOADS[name].cache for name in args.workloads)):
+        parser.error("--profile needs a training workload, and an xla backend")
     for option in ("batch_multiplier", "rounds", "burst"):
         if not 0 < getattr(args, option) < math.inf:
             parser.error(f"--{option.replace('_', '-')} must be positive")
@@ -61,18 +66,20 @@ def start(name: str, backend: str, args: argparse.Namespace) -> Worker:
 
 
 def measure(name: str, args: argparse.Namespace) -> report.Result:
-    gflop = machine.step_gflop(name, args.batch_multiplier)
+    generates = WORKLOADS[name].cache is not None  # `generate` calls the model itself, not a compiled wrapper.
+    backends = [backend for backend in args.backends if not (generates and backend in ("inductor", "xla-compiled"))]
+    gflop = 0 if generates else machine.step_gflop(name, args.batch_multiplier)
     machine.wait_until_idle()
     workers, runs = {}, {}
     with contextlib.ExitStack() as stack:
-        for backend in args.backends:
+        for backend in backends:
             print(f"{name}: warming up {backend}", file=sys.stderr)
             workers[backend] = stack.enter_context(start(name, backend, args))
             runs[backend] = report.Run(**workers[backend].call("warm_up"))
         print(f"{name}: timing {args.rounds} rounds", file=sys.stderr)
         for index in range(args.rounds):
-            first = index % len(args.backends)
-            for backend in args.backends[first:] + args.backends[:first]:
+            first = index % len(backends)
+            for backend in backends[first:] + backends[:first]:
                 runs[backend].rounds.append(workers[backend].call("burst", args.burst))
         runs = {backend: dataclasses.replace(run, **workers[backend].call("totals")) for backend, run in runs.items()}
     return report.Result(name, args.autocast, gflop, runs)
@@ -98,6 +105,14 @@ def main() -> int:
         print(f"{setting}.\n\n{report.table([follow_memory(name, args) for name in args.workloads])}")
         return 0
 
+    if args.profile:
+        from benchmarks.profile import profile
+
+        for name in args.workloads:
+            step = TrainingStep(name, args.backend, args.autocast, args.batch_multiplier)
+            print(f"`{name}` on {setting}.\n\n{profile(step)}\n")
+        return 0
+
     results, failed, rate = [], False, 0.0
     for name in args.workloads:
         rate = max(rate, machine.matmul_gflops())
@@ -109,6 +124,8 @@ def main() -> int:
     if results:
         print(f"{setting}, {args.rounds} rounds. Best float32 matmul: {rate:.0f} GFLOP/s.\n")
         print(report.render(results, rate))
+    if args.chart and (valid := [result for result in results if not result.faults()]):
+        args.chart.write_text(chart.render(valid, setting))
     return int(failed or any(result.faults() for result in results))
 
 

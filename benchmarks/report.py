@@ -32,6 +32,8 @@ class Result:
         """Return the reasons why the times don't count."""
         # Backends draw different dropout masks, so those losses agree only roughly.
         tolerance = 0.1 if WORKLOADS[self.name].dropout else 0.03 if self.autocast else 1e-3
+        if WORKLOADS[self.name].cache:
+            tolerance = 0
         (subject, run), *peers = self.runs.items()
         faults = [f"{', '.join(run.fallbacks)} fell back"] if run.fallbacks else []
         for peer, other in peers:
@@ -39,16 +41,20 @@ class Result:
                 faults.append(f"the fourth loss is {run.loss:.5f} on {subject} and {other.loss:.5f} on {peer}")
         return faults
 
+    def ratios(self, backend: str, peer: str) -> list[float]:
+        """Return the backend's speed over the peer's in each round."""
+        return [theirs / ours for theirs, ours in zip(self.runs[peer].rounds, self.runs[backend].rounds, strict=True)]
+
     def speed_over(self, peer: str) -> str:
         """Return the median of the rounds' ratios, with their range."""
-        own = next(iter(self.runs.values())).rounds
-        ratios = [theirs / ours for theirs, ours in zip(self.runs[peer].rounds, own, strict=True)]
+        ratios = self.ratios(next(iter(self.runs)), peer)
         return f"**{statistics.median(ratios):.2f}** ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def table(rows: list[dict[str, str]]) -> str:
     """Return a Markdown table whose columns are the rows' keys."""
-    lines = [list(rows[0]), ["---"] * len(rows[0]), *(list(row.values()) for row in rows)]
+    names = list(max(rows, key=len))
+    lines = [names, ["---"] * len(names), *([row.get(name, "") for name in names] for row in rows)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
@@ -64,13 +70,18 @@ def _speeds(result: Result, matmul_gflops: float) -> dict[str, str]:
     row = {"Workload": f"`{result.name}`"}
     row |= {f"{subject} speed over {peer}": "void" if result.faults() else result.speed_over(peer) for peer in peers}
     row |= {f"{backend}, ms": f"{statistics.median(run.rounds) * 1e3:.2f}" for backend, run in result.runs.items()}
-    return row | {"Matmul limit, ms": f"{result.gflop / matmul_gflops * 1e3:.2f}", "GFLOP": f"{result.gflop:.2f}"}
+    if not result.gflop:
+        return row
+    share = result.gflop / matmul_gflops / statistics.median(result.runs[subject].rounds)
+    return row | {"Share of the matmul limit": f"{share:.0%}", "GFLOP": f"{result.gflop:.2f}"}
 
 
 def _costs(result: Result) -> dict[str, str]:
     row = {"Workload": f"`{result.name}`"}
     row |= {f"{backend} warm-up, s": f"{run.warm_up_seconds:.1f}" for backend, run in result.runs.items()}
     row |= {f"{backend} peak, MiB": f"{run.peak_mib:.0f}" for backend, run in result.runs.items()}
-    if xla := result.runs.get("xla"):
-        row |= {"xla compiles": str(xla.compiles), "xla recording, ms": f"{xla.recording_seconds * 1e3:.2f}"}
+    for backend, run in result.runs.items():
+        if backend.startswith("xla"):
+            row[f"{backend} compiles"] = str(run.compiles)
+            row[f"{backend} recording, ms"] = f"{run.recording_seconds * 1e3:.2f}" if run.recording_seconds else ""
     return row

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import machine
-from benchmarks.workloads import TrainingStep
+from benchmarks.workloads import WORKLOADS, Generation, TrainingStep
 
 WARM_UP_STEPS = 4
 
@@ -21,7 +21,7 @@ class Session:
     """The measurements, which run in the worker's process."""
 
     def __init__(self, **settings: Any) -> None:
-        self._step = TrainingStep(**settings)
+        self._step = (Generation if WORKLOADS[settings["name"]].cache else TrainingStep)(**settings)
         self._recording: list[float] = []
 
     def warm_up(self) -> dict[str, float]:
@@ -65,6 +65,7 @@ class Worker:
         self._label = f"{settings['name']} on {settings['backend']}"
         self._cache = tempfile.TemporaryDirectory(prefix="inductor-cache-")
         environment = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": self._cache.name}
+        environment.pop("XLA_PERSISTENT_CACHE_PATH", None)  # Both compilers start cold.
         if not settings["backend"].startswith("xla"):  # The peers run as if this project were not installed.
             environment |= {"USE_TORCH_XLA": "0", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
         self._process = subprocess.Popen(

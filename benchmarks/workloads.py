@@ -1,9 +1,7 @@
-"""The workloads: each is a model, one batch, and a whole training step on it.
-
-To profile one: `step = TrainingStep("gpt2", "xla")`, then call `step()` in a loop.
-"""
+"""The workloads: each is a model, one batch, and a whole training step or a whole generation on it."""
 
 import time
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +11,7 @@ import torch
 from torch import nn
 
 Batch = dict[str, torch.Tensor]
-BACKENDS = ("xla", "xla-marked", "eager", "inductor")
+BACKENDS = ("xla", "xla-marked", "xla-compiled", "eager", "inductor")
 
 
 @dataclass(frozen=True)
@@ -23,6 +21,7 @@ class Workload:
     build: Callable[[int], tuple[nn.Module, Batch]]
     batch_size: int
     dropout: bool = False
+    cache: str | None = None  # Set for text generation: transformers' name for the kind of cache.
 
 
 class MLP(nn.Module):
@@ -67,6 +66,15 @@ def _gpt2(size: int, layers: int = 4, width: int = 256, vocabulary: int = 8192) 
     return model, _text(size, 128, vocabulary)
 
 
+def _prompt(size: int) -> tuple[nn.Module, Batch]:
+    model, batch = _distilgpt2(size)
+    tokens = batch["input_ids"][:, :16]
+    return model, {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
+
+
+_distilgpt2 = partial(_gpt2, layers=6, width=768, vocabulary=50257)
+
+
 def _llama(size: int) -> tuple[nn.Module, Batch]:
     shape = {**_ENCODER, "intermediate_size": 704, "num_key_value_heads": 2, "vocab_size": 8192}
     return _model("LlamaForCausalLM", **shape, use_cache=False), _text(size, 512)
@@ -98,9 +106,11 @@ WORKLOADS = {
     "llama": Workload(_llama, 2),
     "bert": Workload(_bert, 8, dropout=True),
     "resnet": Workload(_resnet, 16),
-    "distilgpt2": Workload(partial(_gpt2, layers=6, width=768, vocabulary=50257), 4),
+    "distilgpt2": Workload(_distilgpt2, 4),
     "vit": Workload(_vit, 16),
     "t5": Workload(_t5, 8),
+    "generate-static": Workload(_prompt, 1, cache="static"),
+    "generate-growing": Workload(_prompt, 1, cache="dynamic"),
 }
 STANDARD = ("mlp", "gpt2", "llama", "bert", "resnet")
 
@@ -131,18 +141,49 @@ class TrainingStep:
         self.model = model.to(self.device)
         self.batch = {key: value.to(self.device) for key, value in batch.items()}
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-4, fused=None if on_xla else True)
-        self._forward = torch.compile(self.model) if backend == "inductor" else self.model
+        compiler = {"inductor": "inductor", "xla-compiled": "openxla"}.get(backend)
+        self._forward = torch.compile(self.model, backend=compiler) if compiler else self.model
         self._autocast = autocast
         self.recording_seconds = 0.0
         self._sync()
 
-    def __call__(self) -> float:
-        start = time.perf_counter()
+    def record(self) -> torch.Tensor:
+        """Do the part of a step that comes before the sync, and return the loss."""
         self.optimizer.zero_grad()
         with torch.autocast(self.device, torch.bfloat16, enabled=self._autocast):
             loss = self._forward(**self.batch)["loss"]
         loss.backward()
         self.optimizer.step()
+        return loss
+
+    def __call__(self) -> float:
+        start = time.perf_counter()
+        loss = self.record()
         self.recording_seconds = time.perf_counter() - start
         self._sync()
         return loss.item()
+
+
+class Generation:
+    """Calling it generates 48 tokens greedily. It returns a checksum of them, which takes the place of a loss."""
+
+    recording_seconds = 0.0  # It is not measured, since recording and running alternate.
+
+    def __init__(self, name: str, backend: str, autocast: bool = False, batch_multiplier: float = 1) -> None:
+        self.device = "xla" if backend.startswith("xla") else "cpu"
+        model, batch = build(name, batch_multiplier)
+        self._autocast = autocast
+        self._generate = partial(
+            model.eval().to(self.device).generate,
+            **{key: value.to(self.device) for key, value in batch.items()},
+            min_new_tokens=48,
+            max_new_tokens=48,
+            do_sample=False,
+            use_cache=True,
+            pad_token_id=0,
+            cache_implementation=WORKLOADS[name].cache,
+        )
+
+    def __call__(self) -> float:
+        with torch.autocast(self.device, torch.bfloat16, enabled=self._autocast):
+            return float(zlib.crc32(self._generate().cpu().numpy().tobytes()))

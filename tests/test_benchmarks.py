@@ -3,10 +3,11 @@
 import subprocess
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks import machine, report
+from benchmarks import chart, machine, report
 
 
 def result(loss=2.0, fallbacks=()):
@@ -25,6 +26,11 @@ def test_a_wrong_loss_or_a_fallback_voids_the_time(faulty):
     assert "`mlp` does not count" in text
 
 
+def test_the_chart_has_a_labelled_bar_for_each_backend():
+    labels = [element.text for element in ElementTree.fromstring(chart.render([result()], "A <CPU>")) if element.text]
+    assert labels == ["Speed over eager. A <CPU>", "eager", "xla", "mlp", "1.00", "3.00"]
+
+
 def test_gflop_counts_attention_unmasked():
     tokens, weights = 128, 4 * 12 * 256**2 + 8192 * 256
     assert machine.step_gflop("gpt2", 1 / 8) == pytest.approx(6 * tokens * (weights + 4 * 2 * tokens * 256) / 1e9)
@@ -37,3 +43,12 @@ def test_the_command_prints_its_tables():
     assert run.returncode == 0, run.stdout + run.stderr
     assert "xla speed over eager" in run.stdout
     assert run.stdout.count("| `mlp` |") == 2
+
+
+@pytest.mark.slow
+def test_the_profile_names_phases_kernels_and_fusions():
+    command = [sys.executable, "-m", "benchmarks", "mlp", "--profile"]
+    run = subprocess.run(command, cwd=Path(__file__).parent.parent, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+    for row in ("| Recording |", "| Launch |", "| kernel `composite.linear_backward` | 8 |", "_fusion` |"):
+        assert row in run.stdout

@@ -1,0 +1,82 @@
+"""Where a step's time goes: recording, the launch, and each kernel and XLA fusion of the run."""
+
+import collections
+import gzip
+import json
+import re
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch_xla
+from benchmarks import report
+from benchmarks.workloads import TrainingStep
+from torch_xla.debug import metrics, profiler
+
+SECONDS = 2
+MAX_TRACED_STEPS = 5
+LEAST_SHARE = 0.003
+
+
+def _outermost(events: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """Yield the events of XLA's ops, without those inside a loop, whose own event covers them."""
+    ops = sorted((event for event in events if "hlo_op" in event.get("args", {})), key=lambda event: event["ts"])
+    ends: dict[int, float] = {}
+    for event in ops:
+        if event["ts"] >= ends.get(event["tid"], 0):
+            ends[event["tid"]] = event["ts"] + event["dur"]
+            yield event
+
+
+def _label(name: str) -> str:
+    """Return a kernel's composite, or the name that XLA gave to a fusion, without its number."""
+    name = re.sub(r"\.(\d+|clone)", "", name)
+    composite = "composite." + re.sub(r"^(aten|lazuli)___?(native_)?", "", name)
+    return f"kernel `{composite}`" if metrics.counter_value(f"Kernel::{composite}") else f"XLA `{name}`"
+
+
+def _trace(step: TrainingStep, count: int) -> list[dict[str, Any]]:
+    with tempfile.TemporaryDirectory() as folder:
+        profiler.start_trace(folder)
+        for _ in range(count):
+            step()
+        profiler.stop_trace()
+        return json.loads(gzip.decompress(next(Path(folder).rglob("*.trace.json.gz")).read_bytes()))["traceEvents"]
+
+
+def profile(step: TrainingStep) -> str:
+    """Return two tables: the phases of a warm step, and the ops of its run. Ops overlap if XLA has a free thread."""
+    for _ in range(4):
+        step()
+    phases: collections.Counter[str] = collections.Counter()
+    count = 0
+    while phases.total() < SECONDS:
+        times = [time.perf_counter()]
+        loss = step.record()
+        for action in (lambda: None, torch_xla.sync, loss.item):
+            action()
+            times.append(time.perf_counter())
+        phases.update({name: times[i + 1] - times[i] for i, name in enumerate(("Recording", "Launch", "Run"))})
+        count += 1
+
+    traced = min(count, MAX_TRACED_STEPS)
+    seconds: collections.Counter[str] = collections.Counter()
+    calls: collections.Counter[str] = collections.Counter()
+    for event in _outermost(_trace(step, traced)):
+        seconds[_label(event["name"])] += event["dur"] / 1e6
+        calls[_label(event["name"])] += 1
+    for label in [label for label, taken in seconds.items() if taken < LEAST_SHARE * seconds.total()]:
+        seconds["the rest"] += seconds.pop(label)
+        calls["the rest"] += calls.pop(label)
+
+    def columns(taken: float, total: float, steps: int) -> dict[str, str]:
+        return {"ms a step": f"{taken / steps * 1e3:.3f}", "Share": f"{taken / total:.1%}"}
+
+    by_phase = [{"Phase": name, **columns(taken, phases.total(), count)} for name, taken in phases.items()]
+    by_op = [
+        {"Op": label, "Calls": f"{calls[label] / traced:.0f}", **columns(taken, seconds.total(), traced)}
+        for label, taken in seconds.most_common()
+    ]
+    return f"{report.table(by_phase)}\n\n{report.table(by_op)}"
