@@ -131,6 +131,19 @@ def test_a_matrix_times_a_vector_from_either_side(view, rows, cols):
 
 
 @both_dtypes
+@pytest.mark.parametrize("affine", [False, True])
+@pytest.mark.parametrize("shape", [(301, 19), (7, 35, 23), (9, 21, 17, 19)], ids=str)
+def test_batch_norm(dtype, affine, shape):
+    x, *parameters = randn(dtype, shape, *[shape[1:2] if affine else None] * 2)
+    offset = 10 if dtype is torch.float32 else 0  # A mean that is large beside the deviation must cost no digits.
+
+    def batch_norm(x, weight, bias):
+        return F.batch_norm(x, None, None, weight, bias, training=True)
+
+    check("batch_norm batch_norm_backward", batch_norm, [x + offset, *parameters])
+
+
+@both_dtypes
 def test_gelu_backward(dtype):
     x = torch.linspace(-12, 12, 67 * 71).reshape(67, 71)
     x[0, :4] = torch.tensor([0, -1e15, 1e15, math.nan])

@@ -1,11 +1,12 @@
-// The kernels for convolution and max pooling. They keep images channels-last, and XLA then does the same for the ops
-// between them. What has no routine of ours runs as ATen's own, on a slice of the batch for each thread.
+// The kernels for convolution, batch norm and max pooling. They keep images channels-last, and XLA then does the same
+// for the ops between them. What has no routine of ours runs as ATen's own, on a slice of the batch for each thread.
 #include <ATen/ops/convolution.h>
 #include <ATen/ops/convolution_backward.h>
 #include <ATen/ops/max_pool2d_with_indices.h>
 #include <ATen/ops/max_pool2d_with_indices_backward.h>
 
 #include "kernels/math/convolution.h"
+#include "kernels/math/normalization.h"
 #include "kernels/ops/tensors.h"
 #include "runtime/parallel.h"
 
@@ -147,6 +148,47 @@ void run_convolution_backward(const KernelCall& call) {
   if (const Matrix out = as_row(call.result(2))) sum_columns(grad, out);
 }
 KERNEL("composite.convolution_backward", accepts_convolution_backward, run_convolution_backward);
+
+// In evaluation, batch norm is elementwise, and XLA fuses it.
+bool is_worth_normalizing(const KernelCall& call) {
+  const at::Tensor input = call.tensor("input");
+  return are_matrix_types({input, call.tensor("weight")}) && input.size(1) >= 16 && input.numel() >= 4096;
+}
+
+bool accepts_batch_norm(KernelCall& call) {
+  if (!call["training"].toBool() || !is_worth_normalizing(call)) return false;
+  if (call.tensor("weight").dim() > 1 || call.tensor("bias").dim() > 1) return false;
+  arrange(call, channels_last, {"input"}, {0});
+  return true;
+}
+void run_batch_norm(const KernelCall& call) {
+  normalize_columns(
+      {as_image(call.tensor("input")), as_row(call.tensor("weight")), as_row(call.tensor("bias")), number(call, "eps")},
+      as_image(call.result(0)), {as_row(call.result(1)), as_row(call.result(2))}, as_row(call.result(3)));
+}
+KERNEL("composite.batch_norm", accepts_batch_norm, run_batch_norm);
+
+bool accepts_batch_norm_backward(KernelCall& call) {
+  const std::initializer_list<at::Tensor> needed{call.tensor("grad_out"), call.tensor("save_mean"),
+                                                 call.tensor("save_invstd")};
+  if (!call["train"].toBool() || !is_worth_normalizing(call)) return false;
+  if (!std::ranges::all_of(needed, &at::Tensor::defined) || !are_matrix_types(needed)) return false;
+  const at::Tensor input = call.tensor("input");
+  for (const std::string_view name : {"weight", "save_mean", "save_invstd"}) {
+    const at::Tensor tensor = call.tensor(name);
+    if (tensor.defined() && (tensor.dim() != 1 || tensor.size(0) != input.size(1))) return false;
+  }
+  if (call.tensor("grad_out").sizes() != input.sizes()) return false;
+  arrange(call, channels_last, {"grad_out", "input"}, {0});
+  return true;
+}
+void run_batch_norm_backward(const KernelCall& call) {
+  normalize_columns_backward(
+      {as_image(call.tensor("input")), as_row(call.tensor("weight")), {}},
+      {as_row(call.tensor("save_mean")), as_row(call.tensor("save_invstd"))},
+      {as_image(call.tensor("grad_out")), as_image(call.result(0)), as_row(call.result(1)), as_row(call.result(2))});
+}
+KERNEL("composite.batch_norm_backward", accepts_batch_norm_backward, run_batch_norm_backward);
 
 bool is_poolable(const at::Tensor& input) { return input.dim() == 4 && are_matrix_types({input}); }
 

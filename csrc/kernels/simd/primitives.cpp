@@ -29,6 +29,8 @@ constinit const Primitives kPrimitives = {
     .normalize_backward = normalize_backward,
     .adam = adam,
     .column_sums = column_sums,
+    .column_products = column_products,
+    .column_affine = column_affine,
 };
 
 }  // namespace lazuli::kernels::LAZULI_ISA

@@ -76,8 +76,14 @@ struct Primitives {
   /// Updates x and its two moments in place.
   void (*adam)(AdamStep step, const float* grad, float* x, float* average, float* square, int64_t n);
 
-  /// `x` has float rows.
+  // These three take matrices with float rows, and an element of each array for each column.
   void (*column_sums)(const Matrix& x, float* out);
+  /// The sums of x - x_shift, and of (x - x_shift) * (y - y_shift).
+  void (*column_products)(const Matrix& x, const float* x_shift, const Matrix& y, const float* y_shift, float* sums,
+                          float* products);
+  /// out = (x - shift) * scale + offset, plus y * y_scale if there is a y.
+  void (*column_affine)(const Matrix& x, const float* shift, const float* scale, const float* offset, const Matrix& y,
+                        const float* y_scale, const Matrix& out);
 };
 
 namespace portable {

@@ -1,6 +1,7 @@
 // Loops over rows of floats. primitives.h says what each function does.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 
 #include "kernels/simd/primitives.h"
@@ -127,6 +128,38 @@ inline void forbid(const uint8_t* allowed, int64_t stride, float* out, int64_t n
       unrolled<kRows>([&](int r) { total += i + r < x.rows.size ? load(x.row(i + r) + j, count) : Vec{}; });
       store(out + j, load(out + j, count) + total, count);
     });
+  }
+}
+
+[[gnu::flatten]] inline void column_products(const Matrix& x, const float* x_shift, const Matrix& y,
+                                             const float* y_shift, float* sums, float* products) {
+  constexpr int64_t kRows = 8;
+  for (float* out : {sums, products}) std::memset(out, 0, x.cols.size * sizeof(float));
+  for (int64_t i = 0; i < x.rows.size; i += kRows) {
+    for_each_vector(x.cols.size, [&, x, y](int64_t j, int64_t count) {
+      Vec sum = {};
+      Vec product = {};
+      for (int64_t r = i; r < std::min(i + kRows, x.rows.size); ++r) {
+        const Vec a = load(x.row(r) + j, count) - load(x_shift + j, count);
+        sum += a;
+        product += a * (load(y.row(r) + j, count) - load(y_shift + j, count));
+      }
+      store(sums + j, load(sums + j, count) + sum, count);
+      store(products + j, load(products + j, count) + product, count);
+    });
+  }
+}
+
+[[gnu::flatten]] inline void column_affine(const Matrix& x, const float* shift, const float* scale, const float* offset,
+                                           const Matrix& y, const float* y_scale, const Matrix& out) {
+  const auto alone = [](Vec a, Vec m, Vec s, Vec o) { return (a - m) * s + o; };
+  const auto with_y = [=](Vec a, Vec m, Vec s, Vec o, Vec b, Vec t) { return alone(a, m, s, o) + b * t; };
+  for (int64_t i = 0; i < x.rows.size; ++i) {
+    if (y) {
+      map(out.row(i), x.cols.size, with_y, x.row(i), shift, scale, offset, y.row(i), y_scale);
+    } else {
+      map(out.row(i), x.cols.size, alone, x.row(i), shift, scale, offset);
+    }
   }
 }
 
