@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 Batch = dict[str, torch.Tensor]
-BACKENDS = ("xla", "xla-marked", "xla-compiled", "eager", "inductor")
+BACKENDS = ("xla", "xla-marked", "xla-compiled", "xla-float32", "eager", "inductor")
 
 
 @dataclass(frozen=True)
@@ -143,7 +143,7 @@ class TrainingStep:
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-4, fused=None if on_xla else True)
         compiler = {"inductor": "inductor", "xla-compiled": "openxla"}.get(backend)
         self._forward = torch.compile(self.model, backend=compiler) if compiler else self.model
-        self._autocast = autocast
+        self._autocast = autocast and backend != "xla-float32"  # That is a peer for runs under autocast.
         self.recording_seconds = 0.0
         self._sync()
 

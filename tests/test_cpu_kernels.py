@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 
 import torch_xla
+from tests.helpers import run_python
 from torch_xla.debug import metrics
 
 pytestmark = pytest.mark.skipif(torch_xla.runtime.device_type() != "CPU", reason="the kernels are for the CPU platform")
@@ -386,3 +387,18 @@ def test_narrower_instruction_sets(capability):
     environment = {**os.environ, "ATEN_CPU_CAPABILITY": capability}
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600, check=False)
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.slow
+def test_attentions_memory_is_linear_in_the_tokens():
+    source = """
+        import sys, torch, torch_xla
+        from benchmarks.machine import memory_mib
+        q, k, v = (torch.randn(1, 4, int(sys.argv[1]), 64).to("xla").requires_grad_() for _ in range(3))
+        torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, dropout_p=0.1).sum().backward()
+        torch_xla.sync(wait=True)
+        print(memory_mib(peak=True))
+    """
+    short, long = (float(run_python(source, tokens).stdout) for tokens in (512, 5120))
+    operand_mib = 4 * 5120 * 64 * 4 / 2**20
+    assert long - short < 20 * operand_mib  # The scores alone would be 80 times an operand.
