@@ -138,7 +138,8 @@ Data record(SignaturePtr signature, Data operands, int64_t offset) {
     if (!signature->results[i]) continue;
     int same = signature->forwarded.empty() ? -1 : signature->forwarded[i];
     // A lowering's checks must run if its result is used, even where that is just an operand.
-    if (same >= 0 && !operands[same]->number && !(signature->checks && signature->lowering != nullptr)) {
+    bool must_run = signature->checks && signature->lowering != nullptr;
+    if (same >= 0 && !operands[same]->number && !must_run) {
       results[i] = operands[same];
       continue;
     }

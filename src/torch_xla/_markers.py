@@ -1,4 +1,4 @@
-"""Ops that mark where a composite begins and ends, for `torch.export` and `torch.compile`. To others they are copies."""
+"""Ops that mark where a composite begins and ends, for `torch.export` and `torch.compile`. Others see copies."""
 
 import json
 import uuid
