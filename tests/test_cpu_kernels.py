@@ -144,6 +144,14 @@ def test_batch_norm(dtype, affine, shape):
     check("batch_norm batch_norm_backward", batch_norm, [x + offset, *parameters])
 
 
+def test_a_single_token_is_normalized_and_attends_by_kernels():
+    def decode(x, keys, values):
+        return F.scaled_dot_product_attention(F.layer_norm(x, (3, 1, 91)), keys, values)
+
+    inputs = randn(torch.float32, (1, 3, 1, 91), (1, 3, 37, 91), (1, 3, 37, 91))
+    check("layer_norm layer_norm_backward scaled_dot_product_attention", decode, inputs)
+
+
 @both_dtypes
 def test_gelu_backward(dtype):
     x = torch.linspace(-12, 12, 67 * 71).reshape(67, 71)

@@ -201,8 +201,9 @@ bool has_attention_operands(const KernelCall& call) {
 
 bool accepts_attention(KernelCall& call) {
   const at::Tensor query = call.tensor("query");
-  // Packing the keys and values does not pay for a single query.
-  const bool lone_query = query.size(1) * query.size(2) == call.tensor("key").size(1);
+  const at::Tensor key = call.tensor("key");
+  // Packing many keys and values does not pay for a single query. For few, it saves XLA's time to compile.
+  const bool lone_query = query.size(1) * query.size(2) == key.size(1) && key.size(2) > 256;
   return has_attention_operands(call) && (!lone_query || query.scalar_type() != at::kFloat);
 }
 void run_attention(const KernelCall& call) { attend(attention_of(call, call.result(1)), as_heads(call.result(0))); }

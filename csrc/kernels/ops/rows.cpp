@@ -12,12 +12,15 @@ namespace {
 // Below these, XLA's own code wins: it costs no call, and fuses with its neighbours.
 constexpr int64_t kLeastElements = 4096;
 constexpr int64_t kLeastColumns = 16;
+// Even one row of this length takes XLA several loops, each of which is slow to compile.
+constexpr int64_t kLongRow = 256;
 
 /// Accepts, and arranges, operands and a first result that all have one shape.
 bool accepts_rows(KernelCall& call, std::initializer_list<std::string_view> operands, int64_t inner = 1) {
   const at::Tensor first = call.tensor(*operands.begin());
-  if (first.numel() < kLeastElements || !are_matrix_types({call.result()})) return false;
-  if (c10::multiply_integers(first.sizes().slice(first.dim() - inner)) < kLeastColumns) return false;
+  if (first.dim() == 0 || !are_matrix_types({call.result()})) return false;
+  const int64_t columns = c10::multiply_integers(first.sizes().slice(first.dim() - inner));
+  if (columns < (first.numel() < kLeastElements ? kLongRow : kLeastColumns)) return false;
   if (!std::ranges::all_of(operands, [&](auto name) { return are_matrix_types({call.tensor(name)}); })) return false;
   arrange_rows(call, operands, inner);
   arrange(call, row_major, {}, {0});

@@ -1,17 +1,17 @@
 """The backend behind `torch.compile(backend="openxla")`."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from torch import Tensor, fx
 from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import checkpoint
 
 from torch_xla import _XLAC, _explain, _marked_graph
-from torch_xla._recorded_call import Function, RecordedCall, Unrepeatable
+from torch_xla._recorded_call import RecordedCall, Unrepeatable
 from torch_xla._region import can_record
 
 _MAX_RECORDINGS = 64
+_Recording = tuple[RecordedCall, pytree.TreeSpec]
 
 
 def _checkpoint(function: fx.GraphModule, *args: object, **_: object) -> object:
@@ -29,7 +29,7 @@ class _CompiledGraph:
                     node.target = _checkpoint
         _marked_graph.build_composites(module)
         self._module = module
-        self._recordings: dict[object, tuple[Function, Callable[[Any], object]]] = {}
+        self._recordings: dict[object, _Recording | None] = {}
 
     def __call__(self, *args: object) -> object:
         tensors = [arg for arg in args if isinstance(arg, Tensor)]
@@ -39,10 +39,13 @@ class _CompiledGraph:
             if len(self._recordings) == _MAX_RECORDINGS:
                 del self._recordings[next(iter(self._recordings))]
             self._recordings[key] = self._record([Tensor if isinstance(a, Tensor) else a for a in args], tensors)
-        run, rebuild = self._recordings[key]
-        return rebuild(run(tensors))
+        recording = self._recordings[key]
+        if recording is None:
+            return self._module(*args)
+        call, structure = recording
+        return structure.unflatten(call(tensors))
 
-    def _record(self, template: list[object], tensors: list[Tensor]) -> tuple[Function, Callable[[Any], object]]:
+    def _record(self, template: list[object], tensors: list[Tensor]) -> _Recording | None:
         structure: list[pytree.TreeSpec] = []
 
         def op_by_op(operands: Sequence[Tensor]) -> list[object]:
@@ -52,16 +55,13 @@ class _CompiledGraph:
             structure[:] = [spec]
             return list(leaves)
 
-        def rebuild(leaves: Any) -> object:
-            return structure[0].unflatten(leaves)
-
         try:
             self._check(template, tensors)
-            return RecordedCall(op_by_op, tensors), rebuild
+            return RecordedCall(op_by_op, tensors), structure[0]
         except Exception as error:  # If the fault is the program's, it is raised again when the graph runs.
             _XLAC.count("DynamoGraphsRunOpByOp")
             _explain.say(f"a graph of torch.compile is recorded op by op at each call: {error}")
-            return op_by_op, rebuild
+            return None
 
     def _check(self, template: list[object], tensors: list[Tensor]) -> None:
         if not can_record(tensors) or not all(tensor.device.type == "xla" for tensor in tensors):
