@@ -245,6 +245,16 @@ def test_gradients_with_unused_outputs_and_a_second_backward():
     assert op_by_op() == 0
 
 
+def test_hooks_on_saved_tensors_see_what_a_compiled_function_saves():
+    compiled, x, seen = openxla(lambda x: x.sin().exp()), torch.randn(3).to("xla").requires_grad_(), []
+    compiled(x)
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: seen.append(each) or each, lambda each: each):
+        y = compiled(x)
+    y.sum().backward()
+    assert len(seen) == 2
+    torch.testing.assert_close(x.grad, x.cos() * y)
+
+
 def test_a_whole_step_with_its_optimizer_and_sync_compiles():
     def run(device, wrap):
         torch.manual_seed(0)

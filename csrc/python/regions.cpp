@@ -78,6 +78,24 @@ py::bytes call_key(const Tensors& tensors) {
   return key.bytes();
 }
 
+// Tensors that pass from one piece to another. Making a Python object of each would cost more than recording its op.
+struct Held {
+  Tensors tensors;
+};
+
+std::pair<Tensors, Held> call_and_hold(Piece& piece, const Tensors& operands, const std::vector<int64_t>& keys,
+                                       int64_t returned) {
+  Tensors results = piece(operands, keys);
+  Held held{{results.begin() + returned, results.end()}};
+  results.resize(returned);
+  return {std::move(results), std::move(held)};
+}
+
+Tensors call_with(Piece& piece, Tensors operands, const Held& held, const std::vector<int64_t>& keys) {
+  operands.insert(operands.end(), held.tensors.begin(), held.tensors.end());
+  return piece(operands, keys);
+}
+
 // A compiled module from outside. The caller checks the operands' types, which XLA does not.
 class ForeignProgram {
  public:
@@ -116,7 +134,10 @@ void bind_regions(py::module_& m) {
   py::class_<Piece>(m, "Piece")
       .def(py::init<const Region&, const Tensors&, const Tensors&, const std::vector<int64_t>&>())
       .def("borrowed", &Piece::borrowed)
+      .def("call_and_hold", call_and_hold)
+      .def("call_with", call_with)
       .def("__call__", &Piece::operator());
+  py::class_<Held>(m, "Held").def(py::init<Tensors>()).def_readonly("tensors", &Held::tensors);
   m.def("call_key", call_key);
   py::class_<ForeignProgram>(m, "ForeignProgram")
       .def(py::init<const std::string&, const Tensors&>())

@@ -5,6 +5,7 @@ They are recorded as lazy mode would, on placeholders, so autocast, composites a
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -86,6 +87,7 @@ class RecordedCall:
         self._returned = [Tensor if isinstance(each, Tensor) else each for each in returned]
         self._written = [i for i, each in enumerate(inputs) if not _XLAC.same_content(each, arguments[i])]
         self._differentiable = [each.requires_grad for each in outputs]
+        self._like = [(each.shape, each.dtype) for each in outputs]
         storages = _storages([*inputs, *outputs])
         if len(set(storages)) < len(storages):
             raise Unrepeatable("an output shares its memory with an input or another output")
@@ -123,9 +125,8 @@ class RecordedCall:
             return self._function(tensors)
         count = len(self._differentiable)
         if any(self._differentiable):
-            apply: Callable[..., tuple[Tensor, ...]] = _Node.apply
-            with torch.enable_grad():
-                results: Sequence[Tensor] = apply(self, *tensors)
+            with contextlib.nullcontext() if torch.is_grad_enabled() else torch.enable_grad():
+                results: Sequence[Tensor] = _apply(self, *tensors)
         else:
             results = self._forward(tensors, _draw(self._forward_draws))
         if self._written:
@@ -143,13 +144,14 @@ class _Node(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: RecordedCall, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.call, ctx.keys = call, _draw(call._forward_draws)
-        results = call._forward(tensors, ctx.keys)
-        wanted = call._differentiable + [False] * len(call._written)
-        ctx.save_for_backward(*results[len(wanted) :])
-        ctx.mark_non_differentiable(*(each for each, flag in zip(results, wanted, strict=False) if not flag))
+        results, ctx.held = call._forward.call_and_hold(tensors, ctx.keys, len(call._like) + len(call._written))
+        if torch._C._autograd._top_saved_tensors_default_hooks(False) is not None:
+            ctx.save_for_backward(*ctx.held.tensors)
+            ctx.held = None
+        if constants := [each for each, wanted in zip_longest(results, call._differentiable) if not wanted]:
+            ctx.mark_non_differentiable(*constants)
         ctx.set_materialize_grads(False)
-        ctx.like = [(each.shape, each.dtype) for each in results[: len(call._differentiable)]]
-        return tuple(results[: len(wanted)])
+        return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -158,8 +160,16 @@ class _Node(torch.autograd.Function):
         call: RecordedCall = ctx.call
         incoming = [
             torch.zeros(shape, dtype=dtype, device="xla") if grad is None else grad
-            for grad, (shape, dtype), wanted in zip(grads, ctx.like, call._differentiable, strict=False)
+            for grad, (shape, dtype), wanted in zip(grads, call._like, call._differentiable, strict=False)
             if wanted
         ]
-        found = iter(call._backward([*incoming, *ctx.saved_tensors], ctx.keys + _draw(call._backward_draws)))
-        return None, *(next(found) if has else None for has in call._has_gradient)
+        saved = ctx.saved_tensors  # This raises if an earlier backward pass has freed the graph.
+        held = ctx.held or _XLAC.Held(saved)
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            ctx.held = None
+        found = iter(call._backward.call_with(incoming, held, ctx.keys + _draw(call._backward_draws)))
+        return None, *[next(found) if has else None for has in call._has_gradient]
+
+
+# `Function.apply` first looks through every argument for functorch's wrappers, and such tensors are never recorded.
+_apply: Callable[..., tuple[Tensor, ...]] = super(torch.autograd.Function, _Node).apply

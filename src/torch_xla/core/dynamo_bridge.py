@@ -11,7 +11,7 @@ from torch_xla._recorded_call import RecordedCall, Unrepeatable
 from torch_xla._region import can_record
 
 _MAX_RECORDINGS = 64
-_Recording = tuple[RecordedCall, pytree.TreeSpec]
+_Recording = tuple[RecordedCall, pytree.TreeSpec | None]  # None for a flat tuple, which is what Dynamo asks for.
 
 
 def _checkpoint(function: fx.GraphModule, *args: object, **_: object) -> object:
@@ -43,16 +43,16 @@ class _CompiledGraph:
         if recording is None:
             return self._module(*args)
         call, structure = recording
-        return structure.unflatten(call(tensors))
+        return tuple(call(tensors)) if structure is None else structure.unflatten(call(tensors))
 
     def _record(self, template: list[object], tensors: list[Tensor]) -> _Recording | None:
-        structure: list[pytree.TreeSpec] = []
+        structure: list[pytree.TreeSpec | None] = []
 
         def op_by_op(operands: Sequence[Tensor]) -> list[object]:
             given = iter(operands)
             returned = self._module(*(next(given) if each is Tensor else each for each in template))
             leaves, spec = pytree.tree_flatten(returned)
-            structure[:] = [spec]
+            structure[:] = [None if spec == pytree.tree_structure((0,) * len(leaves)) else spec]
             return list(leaves)
 
         try:
