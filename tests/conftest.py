@@ -2,6 +2,9 @@ import pytest
 import torch
 
 import torch_xla
+from torch_xla import _explain
+
+_explain._warned = True  # Tests recompile all the time, and the warning would land in whichever one counts warnings.
 
 
 @pytest.fixture(autouse=True)
