@@ -1,5 +1,6 @@
 // The kernels for convolution, batch norm and max pooling. They keep images channels-last, and XLA then does the same
 // for the ops between them. What has no routine of ours runs as ATen's own, on a slice of the batch for each thread.
+#include <ATen/core/function_schema.h>
 #include <ATen/ops/convolution.h>
 #include <ATen/ops/convolution_backward.h>
 #include <ATen/ops/max_pool2d_with_indices.h>
@@ -169,6 +170,8 @@ void run_batch_norm(const KernelCall& call) {
 KERNEL("composite.batch_norm", accepts_batch_norm, run_batch_norm);
 
 bool accepts_batch_norm_backward(KernelCall& call) {
+  // `aten::batch_norm_backward` has this composite's name too, and other arguments.
+  if (call.schema().name() != "aten::native_batch_norm_backward") return false;
   const std::initializer_list<at::Tensor> needed{call.tensor("grad_out"), call.tensor("save_mean"),
                                                  call.tensor("save_invstd")};
   if (!call["train"].toBool() || !is_worth_normalizing(call)) return false;
