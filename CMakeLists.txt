@@ -33,7 +33,8 @@ ask_python(TORCH_VERSION "metadata.version('torch').partition('+')[0]")
 ask_python(JAXLIB_DIR "util.find_spec('jaxlib').submodule_search_locations[0]")
 
 file(GLOB SOURCES CONFIGURE_DEPENDS
-  csrc/stablehlo/*.cpp csrc/lowering/*.cpp csrc/runtime/*.cpp csrc/graph/*.cpp csrc/device/*.cpp csrc/python/*.cpp)
+  csrc/stablehlo/*.cpp csrc/lowering/*.cpp csrc/runtime/*.cpp csrc/runtime/jaxlib/*.cpp csrc/graph/*.cpp
+  csrc/device/*.cpp csrc/python/*.cpp)
 Python_add_library(_XLAC MODULE WITH_SOABI ${SOURCES})
 add_subdirectory(csrc/kernels)
 

@@ -62,7 +62,7 @@ void fence_recomputation(std::span<c10::IValue> arguments) {
     if (!is_pending_from_before(argument.toTensor(), pass.start)) continue;
     Tensors operands{argument.toTensor()};
     if (DatumPtr gradient = pass.gradient.lock()) {
-      operands.push_back(make_tensor(gradient, std::make_shared<Geometry>(Geometry::contiguous(pass.gradient_type))));
+      operands.push_back(make_tensor(gradient, pass.gradient_type));
     }
     CleanState clean;
     auto restore = c10::make_scope_exit([] { fencing = false; });

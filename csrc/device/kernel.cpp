@@ -52,11 +52,7 @@ class Adapter final : public graph::Kernel {
                                            const std::vector<Geometry>& offered) const override {
     CleanState clean;
     const auto& recipe = static_cast<const Recipe&>(signature);
-    std::vector<at::Tensor> operands;
-    std::vector<at::Tensor> results;
-    for (const Geometry& operand : offered) operands.push_back(without_data(operand));
-    for (const auto& result : recipe.results) results.push_back(result ? without_data(*result) : at::Tensor());
-    KernelCall call(*recipe.schema, arguments_around(recipe, operands), results);
+    KernelCall call = call_without_data(recipe, offered);
     if (!kernel_.accepts(call)) return std::nullopt;
 
     graph::Replacement plan{offered, {}};
@@ -86,7 +82,21 @@ class Adapter final : public graph::Kernel {
     return plan;
   }
 
+  std::string split(const graph::Signature& signature) const override {
+    if (const auto* rule = std::get_if<std::string>(&kernel_.split)) return *rule;
+    CleanState clean;
+    return std::get<1>(kernel_.split)(call_without_data(static_cast<const Recipe&>(signature), signature.operands));
+  }
+
  private:
+  static KernelCall call_without_data(const Recipe& recipe, const std::vector<Geometry>& geometries) {
+    std::vector<at::Tensor> operands;
+    std::vector<at::Tensor> results;
+    for (const Geometry& operand : geometries) operands.push_back(without_data(operand));
+    for (const auto& result : recipe.results) results.push_back(result ? without_data(*result) : at::Tensor());
+    return {*recipe.schema, arguments_around(recipe, operands), std::move(results)};
+  }
+
   static KernelCall bind(const Recipe& recipe, const graph::Replacement& plan, std::span<void* const> operand_data,
                          std::span<void* const> result_data) {
     std::vector<at::Tensor> operands;

@@ -13,6 +13,7 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <variant>
 #include <vector>
 
 namespace lazuli {
@@ -48,9 +49,14 @@ class KernelCall {
   std::vector<at::Tensor> results_;
 };
 
+/// How a call may be split among devices, as graph/splitting.h describes: a rule, or a function that gives one for a
+/// call on whole meta tensors. `accepts` and `run` then see one device's shards.
+using SplitRule = std::variant<std::string, std::function<std::string(const KernelCall&)>>;
+
 struct TensorKernel {
   std::function<bool(KernelCall&)> accepts;
   std::function<void(const KernelCall&)> run;
+  SplitRule split{};
 };
 
 /// Registers a kernel of ours for the composite `name`. Returns true, so that it can initialise a static.
@@ -58,7 +64,7 @@ bool register_builtin_kernel(std::string name, TensorKernel kernel);
 
 }  // namespace lazuli
 
-/// KERNEL("composite.mm", accepts_mm, run_mm);
-#define KERNEL(name, accepts, run)                                     \
+/// KERNEL("composite.mm", accepts_mm, run_mm, "ik,kj->ij");
+#define KERNEL(name, ...)                                              \
   [[maybe_unused]] static const bool C10_ANONYMOUS_VARIABLE(kernel_) = \
-      ::lazuli::register_builtin_kernel(name, {accepts, run})
+      ::lazuli::register_builtin_kernel(name, {__VA_ARGS__})

@@ -19,6 +19,8 @@ struct Recipe : graph::Signature {
     AskWithNumbers  // The lowering declined, so the body depends on the values of the numbers.
   };
 
+  std::shared_ptr<Signature> copy() const override { return std::make_shared<Recipe>(*this); }
+
   Action action = Action::Record;
   /// Null unless the body was made from a call of an op.
   const Operator* origin = nullptr;

@@ -7,6 +7,7 @@
 #include "device/memo.h"
 #include "graph/executor.h"
 #include "graph/metrics.h"
+#include "graph/resharding.h"
 
 namespace lazuli {
 namespace {
@@ -168,6 +169,16 @@ Content blank(const at::Tensor& tensor, GeometryPtr layout) {
   return {zeros(layout->type), layout};
 }
 
+const hlo::Sharding* sharding_to_keep(const Content& content) {
+  if (!runtime::is_spmd() || !content.datum || content.layout->type.rank() == 0) return nullptr;
+  const hlo::Sharding* known = graph::known_sharding(content.datum);
+  return known == hlo::Sharding::manual() ? nullptr : known;
+}
+
+DatumPtr constrained(const Content& content, const hlo::Sharding* sharding) {
+  return graph::reshard(content.datum, content.layout->type, {graph::Resharding::Kind::Constrain, sharding});
+}
+
 DatumPtr upload(const at::Tensor& source, const at::Tensor& like) {
   at::Tensor dense =
       source.to(at::kCPU, like.scalar_type()).expand(like.sizes()).resolve_conj().resolve_neg().contiguous();
@@ -217,6 +228,10 @@ at::Tensor make_tensor(DatumPtr datum, GeometryPtr layout) {
               scalar_type_of(is.type.dtype));
 }
 
+at::Tensor make_tensor(DatumPtr datum, const hlo::Type& type) {
+  return make_tensor(std::move(datum), std::make_shared<Geometry>(Geometry::contiguous(type)));
+}
+
 at::Tensor make_argument(const graph::ScopePtr& scope, const Geometry& like) {
   auto layout = std::make_shared<Geometry>(Geometry::ordered(like.type, like.order()));
   at::Tensor tensor = make_tensor(graph::make_placeholder(scope), std::move(layout));
@@ -233,14 +248,15 @@ DatumPtr read(const at::Tensor& tensor) {
 
 DatumPtr read_storage(const at::Tensor& tensor) { return content_of(tensor).datum; }
 
-void write(const at::Tensor& tensor, DatumPtr value) {
+void write(const at::Tensor& tensor, DatumPtr value, KeepSharding keep) {
   if (tensor.numel() == 0) return;
   for (const graph::ScopePtr& scope : {value->scope, graph::ActiveScope::current()}) {
     TORCH_CHECK(!scope || cell_of(tensor).birth > scope->start, "the body of ", scope->name,
                 " writes to an input, or to a tensor from outside it; a composite must return all that it changes");
   }
   Content content = content_of(tensor);
-  if (covers_storage(tensor)) {
+  const hlo::Sharding* kept = keep == KeepSharding::Yes ? sharding_to_keep(content) : nullptr;
+  if (covers_storage(tensor) && (kept == nullptr || has_layout(tensor, *content.layout))) {
     if (!content.layout || !has_layout(tensor, *content.layout)) {
       content.layout = std::make_shared<Geometry>(geometry_of(tensor));
     }
@@ -249,6 +265,7 @@ void write(const at::Tensor& tensor, DatumPtr value) {
     if (!content.datum) content = blank(tensor, content.layout);
     content.datum = record_strided(tensor, content, std::move(value));
   }
+  if (kept != nullptr) content.datum = constrained(content, kept);
   set_content(tensor, std::move(content));
 }
 
@@ -287,6 +304,9 @@ at::Tensor to_host(const at::Tensor& tensor) {
   const Geometry& layout = *content.layout;
   at::ScalarType stored = scalar_type_of(layout.type.dtype);
   at::Tensor whole = at::empty(layout.type.shape, stored);
+  if (runtime::is_spmd() && !runtime::is_addressable(*graph::buffers_of({&content.datum, 1})[0])) {
+    content.datum = constrained(content, hlo::Sharding::unmarked());
+  }
   graph::download(content.datum, whole.mutable_data_ptr());
   if (has_layout(tensor, layout)) return whole;
 

@@ -27,6 +27,8 @@ c10::Allocator* cell_allocator();
 at::Tensor make_empty(c10::IntArrayRef sizes, c10::IntArrayRef strides, at::ScalarType type);
 /// `layout` is dense.
 at::Tensor make_tensor(DatumPtr datum, GeometryPtr layout);
+/// A contiguous one.
+at::Tensor make_tensor(DatumPtr datum, const hlo::Type& type);
 /// A tensor that stands for an argument of a body, and may not be written.
 at::Tensor make_argument(const graph::ScopePtr& scope, const Geometry& like);
 
@@ -34,8 +36,10 @@ at::Tensor make_argument(const graph::ScopePtr& scope, const Geometry& like);
 DatumPtr read(const at::Tensor& tensor);
 /// The whole of the tensor's storage; null if that was never written.
 DatumPtr read_storage(const at::Tensor& tensor);
+/// Whether a storage that has a sharding, or is known to be replicated, stays that way.
+enum class KeepSharding : uint8_t { No, Yes };
 /// `value` has the tensor's shape and dtype.
-void write(const at::Tensor& tensor, DatumPtr value);
+void write(const at::Tensor& tensor, DatumPtr value, KeepSharding keep = KeepSharding::Yes);
 /// Makes a storage larger, and keeps its content.
 void grow_storage(const at::Tensor& tensor, size_t bytes);
 

@@ -6,14 +6,16 @@
 #include "graph/graph.h"
 #include "graph/metrics.h"
 #include "graph/settings.h"
+#include "runtime/executable.h"
 
 namespace lazuli::graph {
 
 /// Numbers reach a program packed into one vector for each of these dtypes.
 inline constexpr std::array kNumberDTypes{DType::Bool, DType::I64, DType::F32, DType::F64, DType::C64, DType::C128};
 
-/// An op that only falls back is printed as a custom call of its name, and cannot be exported.
-enum class Purpose : uint8_t { Run, Print, Export, ExportInlined };
+/// An op that only falls back is printed as a custom call of its name, and cannot be exported. A probe is never run:
+/// it asks Shardy how the values of a partitioned program will be sharded.
+enum class Purpose : uint8_t { Run, Probe, Print, Export, ExportInlined };
 
 /// What the executor must know about a module.
 struct Interface {
@@ -40,6 +42,9 @@ struct Interface {
   /// Positions among the arguments.
   std::vector<int> donated;
   Calls calls;
+  runtime::Placement placement;
+  /// The calls that kernels make on shards, which the host calls refer to.
+  std::vector<SignaturePtr> shard_signatures;
 };
 
 struct Module {
@@ -49,7 +54,7 @@ struct Module {
 
 /// The arguments are the array inputs, then each pack of numbers that is not empty. The int64 pack ends with the
 /// offsets of the steps that are `moving`.
-Module emit_to_run(const Trace& trace, const std::vector<bool>& moving, const Settings& settings);
+Module emit_to_run(const Trace& trace, const std::vector<bool>& moving, const Settings& settings, bool partitioned);
 
 /// A module for people and for export: no kernels, checks or donation, and numbers as constants. The arguments are
 /// the inputs that are not numbers, in order.

@@ -25,20 +25,6 @@ auto set_temporarily(T& variable, T value) {
   return c10::make_scope_exit([&variable, old = std::exchange(variable, value)] { variable = old; });
 }
 
-Values values_of(const Slots& slots) {
-  Values values;
-  for (const Slot& slot : slots) values.push_back(slot.value);
-  return values;
-}
-
-// Spreads values over a signature's results, some of which may be None.
-Slots spread(const Signature& signature, const Values& defined) {
-  Slots slots;
-  auto next = defined.begin();
-  for (const auto& result : signature.results) slots.push_back({result ? *next++ : Value()});
-  return slots;
-}
-
 // XLA reads `op_type` from a name that ends in a colon, `op_name` from the other, and the source from the rest.
 std::string location_of(const Graph::Step& step) {
   std::string name = step.signature->op;
@@ -112,6 +98,19 @@ Slots emit_strided(const Signature& signature, const Slots& operands, const lowe
 
 }  // namespace
 
+Values values_of(const Slots& slots) {
+  Values values;
+  for (const Slot& slot : slots) values.push_back(slot.value);
+  return values;
+}
+
+Slots spread(const Signature& signature, const Values& defined) {
+  Slots slots;
+  auto next = defined.begin();
+  for (const auto& result : signature.results) slots.push_back({result ? *next++ : Value()});
+  return slots;
+}
+
 Slot bake(const Number& number) {
   if (!hlo::is_complex(number.dtype)) {
     bool floating = hlo::is_floating(number.dtype);
@@ -130,14 +129,16 @@ std::string describe_types(const Signature& signature) {
          join(signature.results, result);
 }
 
-Emitter::Emitter(const Settings& settings, Purpose purpose) : settings_(settings), purpose_(purpose) {
+Emitter::Emitter(const Settings& settings, Purpose purpose, const Propagated* propagated)
+    : settings_(settings), purpose_(purpose), propagated_(propagated) {
   hlo::product_precision = settings.matmul_precision;
   for (char& c : hlo::product_precision) c = static_cast<char>(std::toupper(c));
 }
 
 Slots Emitter::emit_graph(const Graph& graph, const Slots& inputs,
                           const std::function<lowering::Offset(size_t)>& offset_of) {
-  auto nested = set_temporarily(depth_, depth_ + 1);
+  path_.push_back(0);
+  auto leave = c10::make_scope_exit([&] { path_.pop_back(); });
   std::vector<char> used(graph.result_count);
   for (const auto* ids : {&graph.operands, &graph.outputs}) {
     for (int id : *ids) {
@@ -153,13 +154,19 @@ Slots Emitter::emit_graph(const Graph& graph, const Slots& inputs,
   };
   for (size_t i = 0; i < graph.steps.size(); ++i) {
     const Graph::Step& step = graph.steps[i];
-    if (depth_ == 1) step_ = i;
+    path_.back() = i;
     Function::current().set_location(location_of(step));
     lowering::Offset offset = offset_of ? offset_of(i) : step.offset;
     Slots operands = gather(graph.operands_of(step));
-    Slots made = step.signature->view
-                     ? emit_strided(*step.signature, operands, offset)
-                     : emit_step(*step.signature, operands, std::span(used).subspan(step.first_result));
+    auto emit = [&](const Slots& slots) {
+      if (step.signature->resharding) return Slots{emit_resharding(*step.signature, slots[0])};
+      if (!step.signature->view) return emit_step(*step.signature, slots, std::span(used).subspan(step.first_result));
+      Slots strided = emit_strided(*step.signature, slots, offset);
+      if (propagated_ != nullptr) strided[0].origin.reset();  // A view's shard need not lie in its storage's shard.
+      return strided;
+    };
+    bool manual = !step.signature->resharding && std::ranges::any_of(operands, &Slot::is_manual);
+    Slots made = manual ? emit_manually(operands, emit) : emit(operands);
     int chain = 0;  // An op that has a kernel ends a fusion by itself.
     for (int id : graph.operands_of(step)) chain = std::max(chain, id < 0 ? 0 : chains[id] + 1);
     if (purpose_ != Purpose::Run || !settings_.kernels_for(*step.signature).empty()) chain = 0;
@@ -172,14 +179,28 @@ Slots Emitter::emit_graph(const Graph& graph, const Slots& inputs,
     chains.resize(chains.size() + made.size(), chain);
     std::ranges::move(made, std::back_inserter(results));
   }
-  return gather(graph.outputs);
+  Slots outputs = gather(graph.outputs);
+  TORCH_CHECK(path_.size() == 1 || std::ranges::none_of(outputs, &Slot::is_manual),
+              "a composite that enables manual sharding must disable it too");
+  return outputs;
 }
 
 Slots Emitter::emit_step(const Signature& signature, const Slots& operands, std::span<const char> used) {
+  if (purpose_ == Purpose::Probe) {
+    Slots made = emit_body(signature, operands);
+    if (signature.opaque || !settings_.kernels_for(signature).empty()) probe(signature, operands, made);
+    return made;
+  }
+  Slots made = emit_op(signature, operands, used);
+  if (propagated_ != nullptr) constrain_as_probed(signature, made);
+  return made;
+}
+
+Slots Emitter::emit_op(const Signature& signature, const Slots& operands, std::span<const char> used) {
   std::optional<Slots> results;
   for (const Kernel* kernel :
        purpose_ == Purpose::Run ? settings_.kernels_for(signature) : std::vector<const Kernel*>()) {
-    results = emit_kernel(*kernel, signature, operands);
+    results = propagated_ != nullptr ? emit_kernel_on_shards(*kernel, signature, operands) : emit_kernel(*kernel, signature, operands);
     if (results) break;
   }
   bool by_kernel = results.has_value();
@@ -204,18 +225,19 @@ Slots Emitter::emit_body(const Signature& signature, const Slots& operands) {
   if (signature.decomposition) return spread(signature, values_of(emit_graph(*signature.decomposition, operands)));
   if (signature.fallback) {
     if (purpose_ == Purpose::Run) return emit_kernel(*signature.fallback, signature, operands).value();
-    TORCH_CHECK_NOT_IMPLEMENTED(purpose_ == Purpose::Print, signature.op,
+    TORCH_CHECK_NOT_IMPLEMENTED(purpose_ == Purpose::Print || purpose_ == Purpose::Probe, signature.op,
                                 " cannot be exported: it has no lowering, and runs only as a fallback to the CPU");
     return emit_named_call(signature.op, signature, operands);
   }
   lowering::Call call = make_call(signature, values_of(operands));
   Slots results;
   for (Value& value : lowering::run(*signature.lowering, call)) results.push_back({std::move(value)});
+  if (!call.replicas.empty()) interface.placement.replicas = call.replicas;
   if (!reports_checks()) return results;
   for (const lowering::Check& check : call.checks) {
     using Kind = Interface::Check::Kind;
     interface.checks.push_back(
-        {step_, signature.op + ": " + check.message, check.is_index_error ? Kind::Index : Kind::Other});
+        {path_[0], signature.op + ": " + check.message, check.is_index_error ? Kind::Index : Kind::Other});
     flags_.push_back(convert(check.failed, DType::I64));
     flags_.push_back(check.culprit);
   }

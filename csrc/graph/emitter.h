@@ -18,12 +18,29 @@ struct Slot {
   /// In a portable module, a number's value.
   std::optional<Number> number{};
   std::optional<Origin> origin{};
+  /// The sharding that it was given, if any.
+  const hlo::Sharding* sharding = nullptr;
+
+  bool is_manual() const { return sharding == hlo::Sharding::manual(); }
 };
 using Slots = std::vector<Slot>;
 
+/// Where a step is: its position in the outermost graph, then in each body on the way to it.
+using Path = std::vector<size_t>;
+
+/// What a probe found.
+struct Propagated {
+  /// One of the program's meshes, for what needs a mesh and splits nothing.
+  const hlo::Mesh* mesh = nullptr;
+  /// For the steps that were probed: the visible operands, then the results that are not None.
+  std::map<Path, hlo::Shardings> steps;
+  hlo::Shardings outputs;
+};
+
 class Emitter {
  public:
-  Emitter(const Settings& settings, Purpose purpose);
+  /// `propagated` is for a partitioned program that is to be run.
+  Emitter(const Settings& settings, Purpose purpose, const Propagated* propagated = nullptr);
 
   /// Returns the graph's outputs. `offset_of` gives the offset of each step, by default its constant one.
   Slots emit_graph(const Graph& graph, const Slots& inputs,
@@ -33,32 +50,50 @@ class Emitter {
 
   hlo::Module module;
   Interface interface;
+  /// In a probe, the values whose shardings must be known.
+  std::map<Path, hlo::Values> probes;
 
  private:
   /// `used` says of each result whether anything reads it.
   Slots emit_step(const Signature& signature, const Slots& operands, std::span<const char> used);
+  /// As a kernel, a composite or its body.
+  Slots emit_op(const Signature& signature, const Slots& operands, std::span<const char> used);
   Slots emit_body(const Signature& signature, const Slots& operands);
   Slots emit_composite(const Signature& signature, const Slots& operands);
   bool reports_checks() const { return purpose_ == Purpose::Run && !in_composite_; }
 
   // In kernel_call.cpp.
   std::optional<Slots> emit_kernel(const Kernel& kernel, const Signature& signature, const Slots& operands);
+  static std::vector<Geometry> offer(const Signature& signature, const Slots& operands);
+  Slots emit_replacement(const Kernel& kernel, const Signature& signature, const Slots& operands,
+                         Replacement replacement);
   static Slots emit_named_call(const std::string& target, const Signature& signature, const Slots& operands);
   static Slots emit_custom_call(const std::string& target, const std::string& attributes, const hlo::Values& operands,
                                 const std::vector<std::optional<Geometry>>& results,
                                 const std::vector<std::pair<size_t, size_t>>& overwrites = {});
   void verify(const Signature& signature, size_t index, const hlo::Value& actual, const hlo::Value& expected);
 
+  // In partition.cpp.
+  Slot emit_resharding(const Signature& signature, const Slot& operand) const;
+  /// For a step that has an operand in manual sharding.
+  Slots emit_manually(Slots operands, const std::function<Slots(const Slots&)>& emit);
+  std::optional<Slots> emit_kernel_on_shards(const Kernel& kernel, const Signature& signature, const Slots& operands);
+  void probe(const Signature& signature, const Slots& operands, const Slots& results);
+  void constrain_as_probed(const Signature& signature, Slots& results) const;
+
   const Settings& settings_;
   Purpose purpose_;
-  int depth_ = 0;              // Of nested graphs.
-  size_t step_ = 0;            // The step of the outermost graph that is being emitted.
+  const Propagated* propagated_;
+  Path path_;                  // Of the step that is being emitted.
   bool in_composite_ = false;  // A composite has no result for its checks, so its caller repeats the body for them.
   bool repeating_ = false;
   hlo::Values flags_;
   std::map<std::string, size_t> sites_;
 };
 
+hlo::Values values_of(const Slots& slots);
+/// Spreads values over a signature's results, some of which may be None.
+Slots spread(const Signature& signature, const hlo::Values& defined);
 /// A number as a constant of the current function.
 Slot bake(const Number& number);
 /// `(f32[2,3], f32[3]) -> f32[2]`

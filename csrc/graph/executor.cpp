@@ -158,14 +158,15 @@ void run(std::unique_lock<std::mutex> lock, std::vector<NodePtr> roots, std::str
   auto run = std::make_unique<Run>();
   run->program = program_for(trace, cause);
   const Program& program = *run->program;
-  refuse_unless_it_fits(program.executable.bytes_needed());
+  refuse_unless_it_fits(program.executable.memory().allocated);
   std::vector<runtime::BufferPtr> arguments = program.arguments(trace);
   run->outputs.assign(trace.outputs.begin(), trace.outputs.end());
 
   Timer timer(eager ? "EagerOpExecuteTime" : "ExecuteTime", "xla::run");
   bool profiled = run->profiler != nullptr;
   runtime::set_host_dispatcher(dispatch_host_call);
-  runtime::set_thread_limit(at::get_num_threads());
+  auto sharing = static_cast<int>(program.interface.placement.partitioned ? runtime::devices().local.size() : 1);
+  runtime::set_thread_limit(std::max(at::get_num_threads() / sharing, 1));
   in_flight = run.get();
   std::vector<runtime::BufferPtr> results;
   try {
@@ -224,6 +225,15 @@ void launch_pending(std::string_view cause) {
   std::unique_lock lock(state_mutex());
   std::vector<NodePtr> roots = take_pending();
   run(std::move(lock), std::move(roots), cause);
+}
+
+std::shared_ptr<const Program> compile_pending() {
+  Turn turn;
+  settle();
+  std::unique_lock lock(state_mutex());
+  Trace trace = trace_to_run(peek_pending());
+  lock.unlock();
+  return trace.outputs.empty() ? nullptr : program_for(trace, "compile_pending()");
 }
 
 void launch(std::span<const DatumPtr> data, std::string_view cause) {

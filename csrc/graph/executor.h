@@ -10,11 +10,15 @@
 
 namespace lazuli::graph {
 
+struct Program;
+
 /// Launches all that is pending. If that cannot be compiled or would not fit, it throws, and leaves the nodes to be
 /// run by whoever reads them. `cause` completes the sentence "the graph was run by ...".
 void launch_pending(std::string_view cause);
 /// Launches what these datums need, which the host is about to read.
 void launch(std::span<const DatumPtr> data, std::string_view cause);
+/// Compiles what `launch_pending` would run, and leaves it pending. Null if there is nothing.
+std::shared_ptr<const Program> compile_pending();
 /// Waits for the run in flight.
 void wait();
 /// Computes datums, and waits. Nothing is donated while the caller holds its datum.

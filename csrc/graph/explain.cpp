@@ -48,6 +48,8 @@ std::string plain(const Argument& argument) {
   return spell(argument.constant);
 }
 
+std::string plain(const hlo::Sharding& sharding) { return sharding.hlo().empty() ? "none" : sharding.hlo(); }
+
 std::string result_types(const Signature& signature) {
   return hlo::join(signature.results, [](const auto& result) { return result ? result->type.brief() : "None"; });
 }
@@ -155,6 +157,9 @@ class Comparison {
       const Graph::Input& input = now_.inputs[i];
       if (input.kind != earlier_.inputs[i].kind) {
         add(str("an input ", types[i].brief(), " changed between a tensor and a Python number"));
+      } else if (input.sharding != earlier_.inputs[i].sharding) {
+        add(changed("the sharding of an input " + types[i].brief(), plain(*earlier_.inputs[i].sharding),
+                    plain(*input.sharding)));
       } else if (input.expiring != earlier_.inputs[i].expiring) {
         add(str("the memory of an input ", types[i].brief(),
                 input.expiring ? " can now be reused, because no tensor refers to it"

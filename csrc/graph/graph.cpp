@@ -93,7 +93,14 @@ class Tracer {
     return take();
   }
 
-  Trace take() { return std::move(trace_); }
+  // A body takes its inputs as they come, so only a graph that stands alone knows their shardings.
+  Trace take() {
+    for (size_t i = 0; first_sequence_ == 0 && i < trace_.inputs.size(); ++i) {
+      const runtime::BufferPtr& buffer = trace_.inputs[i]->buffer;
+      if (buffer) trace_.graph.inputs[i].sharding = runtime::sharding_of(*buffer);
+    }
+    return std::move(trace_);
+  }
 
  private:
   int id_of(const DatumPtr& datum) {
@@ -142,7 +149,11 @@ std::vector<Type> Graph::input_types() const {
 std::string Graph::key() const {
   std::string key;
   for (size_t count : {inputs.size(), steps.size(), outputs.size()}) append(key, count);
-  for (const Input& input : inputs) append(key, input);
+  for (const Input& input : inputs) {
+    append(key, input.kind);
+    append(key, input.expiring);
+    append(key, reinterpret_cast<uintptr_t>(input.sharding));
+  }
   for (const Step& step : steps) append(key, step.signature->id);
   for (const auto* ids : {&operands, &outputs}) {
     key.append(reinterpret_cast<const char*>(ids->data()), ids->size() * sizeof(int));

@@ -14,6 +14,7 @@ struct Graph {
     Kind kind = Kind::Array;
     /// Nothing outside the graph can reach this array, so its buffer may be donated.
     bool expiring = false;
+    const hlo::Sharding* sharding = hlo::Sharding::unmarked();
   };
   struct Step {
     SignaturePtr signature;

@@ -87,27 +87,36 @@ Slots Emitter::emit_named_call(const std::string& target, const Signature& signa
   return emit_custom_call(target, ffi_attributes(signature), values, results);
 }
 
-std::optional<Slots> Emitter::emit_kernel(const Kernel& kernel, const Signature& signature, const Slots& operands) {
+std::vector<Geometry> Emitter::offer(const Signature& signature, const Slots& operands) {
   std::vector<Geometry> offered;
   for (size_t i = 0; i < signature.visible_operands; ++i) {
     const Geometry& read = signature.operands[i];
     offered.push_back(operands[i].origin ? operands[i].origin->view : Geometry::ordered(read.type, read.order()));
   }
-  std::optional<Replacement> replacement = kernel.accept(signature, offered);
+  return offered;
+}
+
+std::optional<Slots> Emitter::emit_kernel(const Kernel& kernel, const Signature& signature, const Slots& operands) {
+  std::optional<Replacement> replacement = kernel.accept(signature, offer(signature, operands));
   if (!replacement) return std::nullopt;
-  if (!replacement->function) return emit_named_call(replacement->target, signature, operands);
+  return emit_replacement(kernel, signature, operands, std::move(*replacement));
+}
+
+Slots Emitter::emit_replacement(const Kernel& kernel, const Signature& signature, const Slots& operands,
+                                Replacement replacement) {
+  if (!replacement.function) return emit_named_call(replacement.target, signature, operands);
 
   // Buffers are row-major, so each goes in and comes out transposed to its memory order. XLA cancels the transposes.
   Values buffers;
   Interface::HostCall call{{},
                            {},
-                           std::move(replacement->function),
+                           std::move(replacement.function),
                            "xla::kernel " + (signature.fallback ? signature.op : signature.composite)};
   std::string identity = str(signature.id, ' ', &kernel);
-  for (size_t i = 0; i < offered.size(); ++i) {
-    const Geometry& wanted = replacement->operands[i];
+  for (size_t i = 0; i < signature.visible_operands; ++i) {
+    const Geometry& wanted = replacement.operands[i];
     const std::optional<Slot::Origin>& origin = operands[i].origin;
-    bool overwritten = std::ranges::count(replacement->overwrites, i, &std::pair<size_t, size_t>::second) != 0;
+    bool overwritten = std::ranges::count(replacement.overwrites, i, &std::pair<size_t, size_t>::second) != 0;
     bool in_place = origin && wanted == origin->view && !overwritten;
     buffers.push_back(in_place ? transpose(origin->storage, origin->layout.order())
                                : transpose(operands[i].value, wanted.order()));
@@ -116,9 +125,9 @@ std::optional<Slots> Emitter::emit_kernel(const Kernel& kernel, const Signature&
   }
   auto [site, added] = sites_.try_emplace(identity, interface.host_calls.size());
   if (added) interface.host_calls.push_back(std::move(call));
-  interface.host_calls[site->second].steps.push_back(step_);
+  interface.host_calls[site->second].steps.push_back(path_[0]);
   return emit_custom_call(std::string(runtime::kHostCallTarget), str("site = ", site->second, " : i64"), buffers,
-                          replacement->results, replacement->overwrites);
+                          replacement.results, replacement.overwrites);
 }
 
 void Emitter::verify(const Signature& signature, size_t index, const Value& actual, const Value& expected) {
@@ -139,7 +148,7 @@ void Emitter::verify(const Signature& signature, size_t index, const Value& actu
   std::string message = str("the kernel for ", signature.composite, describe_types(signature), " differs from its ",
                             "decomposition in result ", index, ": the largest error is {}, more than ", allowed,
                             " of the largest element");
-  interface.checks.push_back({step_, message, Interface::Check::Kind::Mismatch});
+  interface.checks.push_back({path_[0], message, Interface::Check::Kind::Mismatch});
   flags_.push_back(convert(error > allowed * (scale + allowed), DType::I64));
   flags_.push_back(bitcast(error, DType::I64));
 }

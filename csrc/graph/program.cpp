@@ -39,11 +39,11 @@ void compare_with_nearest(Compile& compile, const Cache& cache, uint64_t setting
 }
 
 std::shared_ptr<const Program> make_program(Compile& compile, const std::vector<bool>& moving,
-                                            const Settings& settings) {
+                                            const Settings& settings, bool partitioned) {
   using Origin = runtime::Executable::Origin;
   runtime::start();
   Timer timer(eager ? "EagerOpCompileTime" : "CompileTime", "xla::compile");
-  auto program = std::make_shared<const Program>(compile.trace, moving, emit_to_run(compile.trace, moving, settings));
+  auto program = std::make_shared<const Program>(compile.trace, moving, emit_to_run(compile.trace, moving, settings, partitioned));
   Origin origin = program->executable.origin();
   compile.seconds = timer.seconds();
   compile.from_disk = origin == Origin::Loaded;
@@ -54,13 +54,20 @@ std::shared_ptr<const Program> make_program(Compile& compile, const std::vector<
   return program;
 }
 
+// The datum keeps its copy on the devices, so that it is sent only once.
+runtime::BufferPtr placed(Datum& datum) {
+  runtime::BufferPtr buffer = runtime::place(datum.buffer);
+  std::lock_guard lock(state_mutex());
+  return datum.buffer = buffer;
+}
+
 }  // namespace
 
 Program::Program(const Trace& trace, std::vector<bool> moving, Module module)
     : graph(trace.graph),
       moving(std::move(moving)),
       interface(std::move(module.interface)),
-      executable(module.text, interface.results) {}
+      executable(module.text, interface.results, interface.placement) {}
 
 std::vector<runtime::BufferPtr> Program::arguments(const Trace& trace) const {
   std::vector<runtime::BufferPtr> buffers;
@@ -69,7 +76,7 @@ std::vector<runtime::BufferPtr> Program::arguments(const Trace& trace) const {
     if (input->number) {
       input->number->append_to(packs[input->number->dtype]);
     } else {
-      buffers.push_back(input->buffer);
+      buffers.push_back(interface.placement.partitioned ? placed(*input) : input->buffer);
     }
   }
   for (size_t i = 0; i < moving.size(); ++i) {
@@ -79,7 +86,7 @@ std::vector<runtime::BufferPtr> Program::arguments(const Trace& trace) const {
   for (const auto& [dtype, bytes] : packs) {
     auto& last = uploaded_[dtype];
     if (last.first != bytes)
-      last = {bytes, runtime::upload({dtype, {std::ssize(bytes) / byte_size(dtype)}}, bytes.data())};
+      last = {bytes, runtime::place(runtime::upload({dtype, {std::ssize(bytes) / byte_size(dtype)}}, bytes.data()))};
     buffers.push_back(last.second);
   }
   return buffers;
@@ -91,7 +98,9 @@ std::shared_ptr<const Program> program_for(const Trace& trace, std::string_view 
 
   std::shared_ptr<const Settings> current = settings();
   std::string key = trace.graph.key();
+  bool partitioned = runtime::partitioned();
   append(key, current->generation);
+  append(key, partitioned);
   std::vector<bool> moving(trace.graph.steps.size());
   if (auto hit = cache.find(key); hit != cache.end()) {
     const Program& known = *hit->second.program;
@@ -107,7 +116,7 @@ std::shared_ptr<const Program> program_for(const Trace& trace, std::string_view 
 
   Compile compile{trace, cause};
   compare_with_nearest(compile, cache, current->generation);
-  std::shared_ptr<const Program> program = make_program(compile, moving, *current);
+  std::shared_ptr<const Program> program = make_program(compile, moving, *current, partitioned);
   cache[key] = {program, ++made, current->generation, ++clock};
   while (cache.size() > max_cached_programs) {
     cache.erase(std::ranges::min_element(cache, {}, [](const auto& entry) { return entry.second.last_use; }));

@@ -31,6 +31,8 @@ class Kernel {
   virtual ~Kernel() = default;
   /// Called at compile time. `offered` are the strides in which the operands can be had without a copy.
   virtual std::optional<Replacement> accept(const Signature& signature, const std::vector<Geometry>& offered) const = 0;
+  /// How the call may be split among devices, as splitting.h describes. By default, not at all.
+  virtual std::string split(const Signature& /*signature*/) const { return {}; }
 };
 
 struct KernelEntry {

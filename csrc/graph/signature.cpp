@@ -83,7 +83,9 @@ void rehearse_lowering(Signature& signature) {
     signature.forwarded.push_back(same == operands.end() ? -1 : static_cast<int>(same - operands.begin()));
   }
   std::erase_if(results, [](const hlo::Value& value) { return !value.defined(); });
-  signature.compound = is_compound(function.finish(results));
+  std::string definition = function.finish(results);
+  signature.compound = is_compound(definition);
+  signature.opaque = definition.find("= \"chlo.") != std::string::npos;
 }
 
 }  // namespace lazuli::graph

@@ -10,6 +10,7 @@
 
 #include "lowering/registry.h"
 #include "lowering/strided.h"
+#include "stablehlo/sharding.h"
 
 namespace lazuli::graph {
 
@@ -46,9 +47,19 @@ struct Argument {
   std::vector<int> operands{};
 };
 
+/// A step that changes where a value lies. A local value is one device's shard, in manual sharding.
+struct Resharding {
+  /// The last adds up the values of devices that hold the same part.
+  enum class Kind : uint8_t { Constrain, ToLocal, ToGlobal, SumToGlobal };
+
+  Kind kind;
+  const hlo::Sharding* sharding;
+};
+
 struct Signature {
   Signature();
   virtual ~Signature() = default;
+  virtual std::shared_ptr<Signature> copy() const { return std::make_shared<Signature>(*this); }
 
   /// Shared only by signatures that compile alike, so it stands for the whole signature in a cache key.
   uint64_t id;
@@ -73,11 +84,14 @@ struct Signature {
   std::shared_ptr<const Graph> decomposition;
   std::shared_ptr<const Kernel> fallback;
   std::optional<Geometry> view;
+  std::optional<Resharding> resharding;
 
   /// Whether the body checks its data.
   bool checks = false;
   /// Whether the body is more than one StableHLO op.
   bool compound = true;
+  /// Whether the lowering has a CHLO op, through which Shardy propagates nothing.
+  bool opaque = false;
   /// For each result, the operand that it is, unchanged; or -1.
   std::vector<int> forwarded;
 };

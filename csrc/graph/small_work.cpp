@@ -35,7 +35,9 @@ class Host {
  public:
   // Whatever eager refuses is left to the graph, which reports errors in one way for all sizes.
   void evaluate(const Node& node) {
-    auto is_ready = [&](const DatumPtr& datum) { return datum->buffer || datum->number || values_.contains(&*datum); };
+    auto is_ready = [&](const DatumPtr& datum) {
+      return datum->buffer ? !runtime::sharding_of(*datum->buffer)->varies() : datum->number || values_.contains(&*datum);
+    };
     if (!std::ranges::all_of(node.operands, is_ready)) return;
     const Signature& signature = *node.signature;
     c10::SmallVector<void*, 8> operands;

@@ -38,6 +38,9 @@ bool is_constant(size_t position);
 /// A uint64 scalar that is new at each call of this function, and at each run of the program.
 Value random_key();
 
+/// Makes the program one of those that the processes of these ranks run side by side.
+void run_on_replicas(const Ints& ranks);
+
 /// Unless `ok` holds everywhere, the run raises a RuntimeError that names the op and gives `message`.
 void check(const Value& ok, std::string message);
 /// Raises an IndexError unless `low <= index < high` everywhere. `noun` is, for instance, "index" or "target".

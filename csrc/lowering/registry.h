@@ -35,6 +35,7 @@ struct Call {
   std::function<Value()> random_key;
   std::vector<size_t> constants;  // Filled by `run`: the positions where it made a Value of an attribute.
   std::vector<Check> checks;      // Filled by `run`.
+  Ints replicas;                  // Filled by `run`, for a collective.
 };
 
 /// Thrown by a lowering that does not cover a call. The op then decomposes or falls back.

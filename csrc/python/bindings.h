@@ -15,6 +15,7 @@ void connect_callbacks(py::module_& module);
 void bind_kernels(py::module_& module);
 void bind_regions(py::module_& module);
 void bind_observers(py::module_& module);
+void bind_distributed(py::module_& module);
 
 /// An op's argument as Python would have passed it.
 py::object to_python(const c10::Argument& formal, const c10::IValue& value);

@@ -48,6 +48,7 @@ class NamedKernel final : public graph::Kernel {
     if (!predicate_->accept(signature, offered)) return std::nullopt;
     return graph::Replacement{.operands = {}, .results = {}, .target = target_};
   }
+  std::string split(const graph::Signature& signature) const override { return predicate_->split(signature); }
 
  private:
   std::string target_;
@@ -56,7 +57,7 @@ class NamedKernel final : public graph::Kernel {
 
 // `run` is a function or the name of a custom call. Returns a token for `remove_kernel`.
 uintptr_t add_kernel(const std::string& composite, const std::string& platform, const py::object& run,
-                     py::object when) {
+                     py::object when, py::object split) {
   Function function = std::make_shared<runtime::PythonObject>(run);
   Function predicate = when.is_none() ? nullptr : std::make_shared<runtime::PythonObject>(std::move(when));
   auto accepts = [predicate](KernelCall& call) {
@@ -69,7 +70,11 @@ uintptr_t add_kernel(const std::string& composite, const std::string& platform, 
     collect_tensors(name, call_python(function, call), returned);
     deliver(name, returned, call.results());
   };
-  std::shared_ptr<const graph::Kernel> kernel = adapt_kernel({accepts, execute}, Threads::OfAten);
+  auto rule = [choose = Function(std::make_shared<runtime::PythonObject>(std::move(split)))](const KernelCall& call) {
+    py::gil_scoped_acquire gil;
+    return call_python(choose, call).cast<std::string>();
+  };
+  std::shared_ptr<const graph::Kernel> kernel = adapt_kernel({accepts, execute, rule}, Threads::OfAten);
   if (py::isinstance<py::str>(run)) kernel = std::make_shared<NamedKernel>(run.cast<std::string>(), kernel);
   graph::change_settings([&](graph::Settings& settings) { settings.kernels.push_back({composite, platform, kernel}); });
   return reinterpret_cast<uintptr_t>(kernel.get());

@@ -134,4 +134,5 @@ PYBIND11_MODULE(_XLAC, m) {
   lazuli::bind_kernels(m);
   lazuli::bind_regions(m);
   lazuli::bind_observers(m);
+  lazuli::bind_distributed(m);
 }

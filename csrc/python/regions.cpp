@@ -43,10 +43,6 @@ std::vector<hlo::Type> types_of(const Tensors& tensors) {
   return types;
 }
 
-at::Tensor as_tensor(DatumPtr datum, const hlo::Type& type) {
-  return make_tensor(std::move(datum), std::make_shared<Geometry>(Geometry::contiguous(type)));
-}
-
 // The module, and for each input after the arguments: a constant, or None for a random key.
 std::pair<std::string, std::vector<std::optional<at::Tensor>>> export_region(const Region& region,
                                                                              const Tensors& arguments,
@@ -58,7 +54,7 @@ std::pair<std::string, std::vector<std::optional<at::Tensor>>> export_region(con
   std::vector<std::optional<at::Tensor>> others;
   for (size_t i = arguments.size(); i < types.size(); ++i) {
     if (trace.inputs[i]->is_random_key) others.emplace_back();
-    if (!trace.inputs[i]->number) others.emplace_back(as_tensor(trace.inputs[i], types[i]));
+    if (!trace.inputs[i]->number) others.emplace_back(make_tensor(trace.inputs[i], types[i]));
   }
   graph::Purpose purpose = inline_composites ? graph::Purpose::ExportInlined : graph::Purpose::Export;
   return {runtime::pretty_text(graph::emit_portable(trace, types, purpose)), others};
@@ -109,7 +105,7 @@ class ForeignProgram {
     Tensors tensors;
     for (size_t i = 0; i < buffers.size(); ++i) {
       runtime::wait(*buffers[i]);
-      tensors.push_back(as_tensor(graph::make_datum(buffers[i]), results_[i]));
+      tensors.push_back(make_tensor(graph::make_datum(buffers[i]), results_[i]));
     }
     return tensors;
   }

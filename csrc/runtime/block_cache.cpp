@@ -1,17 +1,14 @@
 #include "runtime/block_cache.h"
 
-#include <link.h>
 #include <malloc.h>
 #include <sys/mman.h>
-#include <unistd.h>
 
 #include <cstdint>
 #include <cstdlib>
 #include <map>
 #include <mutex>
-#include <span>
-#include <string_view>
 
+#include "runtime/imports.h"
 #include "runtime/runtime.h"
 
 namespace lazuli::runtime {
@@ -85,45 +82,12 @@ void release(void* address) {
   cache().blocks.emplace(size, Block{address, cache().launches});
 }
 
-// Points the library's entries for the two functions at ours.
-// NOLINTBEGIN(performance-no-int-to-ptr): ELF gives addresses as integers.
-int redirect(dl_phdr_info* library, size_t /*size*/, void* /*unused*/) {
-  if (!std::string_view(library->dlpi_name).ends_with("/libjax_common.so")) return 0;
-  std::map<int64_t, uintptr_t> dynamic;
-  uintptr_t read_only_begin = 0;
-  uintptr_t read_only_end = 0;
-  for (const ElfW(Phdr) & header : std::span(library->dlpi_phdr, library->dlpi_phnum)) {
-    uintptr_t address = library->dlpi_addr + header.p_vaddr;
-    if (header.p_type == PT_GNU_RELRO)
-      std::tie(read_only_begin, read_only_end) = std::pair(address, address + header.p_memsz);
-    if (header.p_type != PT_DYNAMIC) continue;
-    for (const auto* entry = reinterpret_cast<ElfW(Dyn)*>(address); entry->d_tag != DT_NULL; ++entry) {
-      dynamic[entry->d_tag] = entry->d_un.d_val;
-    }
-  }
-  if (dynamic[DT_PLTREL] != DT_RELA || dynamic[DT_JMPREL] < library->dlpi_addr) return 1;
-
-  const auto* symbols = reinterpret_cast<const ElfW(Sym)*>(dynamic[DT_SYMTAB]);
-  const auto* imports = reinterpret_cast<const ElfW(Rela)*>(dynamic[DT_JMPREL]);
-  const auto page_size = static_cast<uintptr_t>(sysconf(_SC_PAGESIZE));
-  for (const ElfW(Rela) & entry : std::span(imports, dynamic[DT_PLTRELSZ] / sizeof(ElfW(Rela)))) {
-    std::string_view name =
-        reinterpret_cast<const char*>(dynamic[DT_STRTAB]) + symbols[ELF64_R_SYM(entry.r_info)].st_name;
-    if (name != "posix_memalign" && name != "free") continue;
-    uintptr_t slot = library->dlpi_addr + entry.r_offset;
-    void* page = reinterpret_cast<void*>(slot / page_size * page_size);
-    if (mprotect(page, page_size, PROT_READ | PROT_WRITE) != 0) continue;
-    *reinterpret_cast<void**>(slot) =
-        name == "free" ? reinterpret_cast<void*>(release) : reinterpret_cast<void*>(allocate);
-    if (slot >= read_only_begin && slot < read_only_end / page_size * page_size) mprotect(page, page_size, PROT_READ);
-  }
-  return 1;
-}
-// NOLINTEND(performance-no-int-to-ptr)
-
 }  // namespace
 
-void install_block_cache() { dl_iterate_phdr(redirect, nullptr); }
+void install_block_cache() {
+  redirect_import("posix_memalign", reinterpret_cast<void*>(allocate));
+  redirect_import("free", reinterpret_cast<void*>(release));
+}
 
 void age_cached_blocks() {
   std::lock_guard lock(cache().mutex);

@@ -8,21 +8,36 @@
 
 namespace lazuli::runtime {
 
+/// Where a program runs: by default, on this process's first device alone.
+struct Placement {
+  /// Split over all the devices, with results that have these shardings.
+  bool partitioned = false;
+  hlo::Shardings results{};
+  /// Or beside the programs of these ranks, each on its first device, with collectives between them.
+  hlo::Ints replicas{};
+};
+
 class Executable {
  public:
   /// The last three say what came of a look into the disk cache.
   enum class Origin : uint8_t { Compiled, Loaded, Missed, MissedAndNotStored };
 
-  Executable(const std::string& stablehlo, const std::vector<hlo::Type>& results);
+  /// Bytes on each device: the arguments, and what a run allocates beyond them.
+  struct Memory {
+    int64_t arguments = 0, allocated = 0;
+  };
+
+  Executable(const std::string& stablehlo, const std::vector<hlo::Type>& results, const Placement& placement = {});
   ~Executable();
   Executable(const Executable&) = delete;
   Executable& operator=(const Executable&) = delete;
 
   /// Starts a run, and usually returns before it ends. Donated arguments are consumed even if it throws.
   std::vector<BufferPtr> execute(std::span<const BufferPtr> arguments, std::span<const int> donated) const;
-  /// What a run allocates beyond its arguments.
-  int64_t bytes_needed() const;
+  Memory memory() const;
   Origin origin() const;
+  /// The HLO that each device runs.
+  std::string text() const;
 
  private:
   struct State;
@@ -33,6 +48,8 @@ class Executable {
 std::string pretty_text(const std::string& stablehlo);
 std::string hlo_text(const std::string& stablehlo);
 std::string portable_bytecode(const std::string& stablehlo);
+/// The sharding that Shardy gives each result of `main`; none at all if it gives none to any.
+hlo::Shardings propagate_shardings(const std::string& stablehlo);
 
 /// Makes an `XLA_FFI_Handler*` the custom call `target` on the CPU platform.
 void register_ffi_handler(const std::string& target, void* handler);

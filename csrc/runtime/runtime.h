@@ -6,10 +6,11 @@
 #pragma once
 
 #include <memory>
+#include <span>
 #include <stdexcept>
 #include <string>
 
-#include "stablehlo/type.h"
+#include "stablehlo/sharding.h"
 
 namespace lazuli::runtime {
 
@@ -37,21 +38,50 @@ bool started();
 bool forked();
 void refuse_if_forked();
 
-/// A dense row-major array on the device. It may still be being computed.
+/// The devices of all processes, in the order in which meshes number them.
+struct Devices {
+  int64_t count() const { return std::ssize(processes); }
+
+  /// The rank of each device's process.
+  hlo::Ints processes;
+  /// Those of this process.
+  hlo::Ints local;
+};
+const Devices& devices();
+
+/// From now on, each program runs on all the devices. Until then it runs on this process's first.
+void use_spmd();
+bool is_spmd();
+/// Whether that makes a difference. If it may, this starts the client.
+bool partitioned();
+
+/// A dense row-major array, on one device or spread over all. It may still be being computed.
 class Buffer;
 using BufferPtr = std::shared_ptr<const Buffer>;
 
+/// When programs are partitioned, the data waits on the host to be placed: all of it may not fit on one device.
 BufferPtr upload(const hlo::Type& type, const void* data);
 /// Waits, and throws if the run that makes the buffer failed.
 void wait(const Buffer& buffer);
 void download(const Buffer& buffer, void* data);
 
+const hlo::Sharding* sharding_of(const Buffer& buffer);
+/// Whether it is waiting on the host.
+bool is_staged(const Buffer& buffer);
+/// The buffer on all the devices. It is returned as it is if it is there, or if programs are not partitioned.
+BufferPtr place(const BufferPtr& buffer, const hlo::Sharding* sharding = hlo::Sharding::unmarked());
+/// Whether every process can download it without the others.
+bool is_addressable(const Buffer& buffer);
+/// These two take the tile of each local device, or of the nth, dense and without padding.
+BufferPtr upload_shards(const hlo::Type& type, const hlo::Sharding* sharding, std::span<const void* const> data);
+void download_shard(const Buffer& buffer, size_t n, void* data);
+
 struct MemoryInfo {
   int64_t used, peak, limit;
 };
-/// Bytes in buffers, and the most that the device has.
+/// The bytes that buffers take on one device, and the most that it has.
 MemoryInfo memory_info();
-/// An upper bound on what can still be allocated.
+/// An upper bound on what can still be allocated on each device.
 int64_t available_memory();
 
 }  // namespace lazuli::runtime

@@ -5,6 +5,8 @@
 #include <unordered_set>
 #include <utility>
 
+#include "stablehlo/sharding.h"
+
 namespace lazuli::hlo {
 namespace {
 
@@ -106,13 +108,16 @@ std::string Function::print(const Region& region, std::vector<int>& uses) {
   blocks_.pop_back();
   std::string header = join(arguments, [](const Value& v) { return name_of(v) + ": " + v.type().mlir(); });
   std::string indent(2 * blocks_.size(), ' ');
-  return "{\n" + indent + "^bb0(" + header + "):\n" + body + "stablehlo.return" + return_operands(results) + '\n' +
+  return "{\n" + indent + "^bb0(" + header + "):\n" + body + std::string(region.terminator) + return_operands(results) + '\n' +
          indent + '}';
 }
 
-std::string Function::finish(const Values& results) const {
+std::string Function::finish(const Values& results, const std::vector<std::string>& result_attributes) const {
   std::vector<int> uses = ids_of(results);
-  return '(' + join(arguments_, std::identity()) + ") -> (" + type_list(types_of(results)) + ") {\n" +
+  std::vector<std::string> returned;
+  for (const Value& result : results) returned.push_back(result.type().mlir());
+  for (size_t i = 0; i < result_attributes.size(); ++i) returned[i] += " {" + result_attributes[i] + '}';
+  return '(' + join(arguments_, std::identity()) + ") -> (" + join(returned, std::identity()) + ") {\n" +
          print(blocks_.front(), uses) + "return" + return_operands(results) + "\n}\n";
 }
 
@@ -126,7 +131,8 @@ std::string Module::add_function(std::string_view name, const std::string& defin
 }
 
 std::string Module::finish(const std::string& main) const {
-  return "module @lazuli {\nfunc.func @main" + main + text_ + "}\n";
+  std::string functions = "func.func @main" + main + text_;
+  return "module @lazuli {\n" + declare_meshes(functions) + functions + "}\n";
 }
 
 Value emit(std::string_view op, const Values& operands, const Type& result, std::string_view attributes,

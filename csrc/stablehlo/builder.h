@@ -47,6 +47,7 @@ Types types_of(const Values& values);
 struct Region {
   Types arguments;
   std::function<Values(const Values&)> body;
+  std::string_view terminator = "stablehlo.return";
 };
 
 class Function {
@@ -70,7 +71,7 @@ class Function {
   Values emit_text(std::string_view text, const Values& operands, const Types& results);
 
   /// The definition, from its argument list on, without the ops that `results` do not need.
-  std::string finish(const Values& results) const;
+  std::string finish(const Values& results, const std::vector<std::string>& result_attributes = {}) const;
 
  private:
   struct Instruction {

@@ -3,14 +3,28 @@
 import ctypes
 import importlib.util
 import os
+import re
 from collections.abc import Callable
 
 from torch_xla import _XLAC, _composite_list
 from torch_xla._undo import Undo
 
 
+_TERMS = r"(\.\.\.)?[A-Za-z_]*(,(\.\.\.)?[A-Za-z_]*)*"
+
+
+def _checked_rule(rule: object) -> str:
+    if rule is not None and not (isinstance(rule, str) and re.fullmatch(f"{_TERMS}->{_TERMS}", rule.replace(" ", ""))):
+        raise ValueError(f"register_kernel expected an equation like '..._, _ -> ..._' for `split`, but got {rule!r}")
+    return (rule or "").replace(" ", "")
+
+
 def register_kernel(
-    name: str, fn: Callable[..., object] | str, platform: str = "cpu", when: Callable[..., object] | None = None
+    name: str,
+    fn: Callable[..., object] | str,
+    platform: str = "cpu",
+    when: Callable[..., object] | None = None,
+    split: str | Callable[..., str | None] | None = None,
 ) -> Undo:
     """Run `fn` in place of the composite `name` in graphs compiled from now on. Also a context manager.
 
@@ -18,6 +32,10 @@ def register_kernel(
     also be the name of a custom call: one from `load_ffi_kernel`, or one that the platform's PJRT plugin implements.
     `when` is called like `fn` at compile time, on tensors without data, and declines by returning false. The newest
     kernel that accepts wins.
+
+    `split` says how the kernel may run on shards: an equation with a term for each operand and result, or a function
+    that is called like `when` and returns one or None. Letters and `...` may be split, `_` may not, and a result that
+    lacks a split dimension is summed over the devices. Without it, sharded calls use the decomposition.
     """
     if not (callable(fn) or (isinstance(fn, str) and fn)):
         raise TypeError(f"register_kernel expected a function or the name of a custom call, but got {fn!r}")
@@ -29,7 +47,13 @@ def register_kernel(
         raise ValueError(f"register_kernel expected a composite's full name, like 'composite.gelu', but got {name!r}")
     if name.startswith(_composite_list.PREFIX):
         _composite_list.check_op_name(name.removeprefix(_composite_list.PREFIX), "register_kernel")
-    token = _XLAC.add_kernel(name, platform.upper(), fn, when)
+    if not callable(split):
+        _checked_rule(split)
+
+    def rule(*operands: object, **attributes: object) -> str:
+        return _checked_rule(split(*operands, **attributes) if callable(split) else split)
+
+    token = _XLAC.add_kernel(name, platform.upper(), fn, when, rule)
     return Undo(lambda: _XLAC.remove_kernel(token))
 
 

@@ -43,6 +43,27 @@ def to_cpu(data: Any) -> Any:
     return map_tensors(_download, data)
 
 
+def to_device(data: Any, device: torch.device | str, sharding: Any = None) -> Any:
+    """Copy `data` with its tensors on `device`, sharded by a `ShardingSpec`, or by a mapping of its keys to them."""
+    if sharding is None:
+        return map_tensors(lambda tensor: tensor.to(device), data)
+    if hasattr(sharding, "upload"):
+        return map_tensors(sharding.upload, data)
+    if not isinstance(sharding, Mapping):
+        raise TypeError(f"input_sharding should be a ShardingSpec or a dict of them, but is a {type(sharding).__name__}")
+    if not isinstance(data, Mapping) or not sharding.keys() <= data.keys():
+        has = f"has {list(data)}" if isinstance(data, Mapping) else f"is a {type(data).__name__}"
+        raise ValueError(f"input_sharding has the keys {list(sharding)}, but the batch {has}")
+    return _map_values(lambda key, value: to_device(value, device, sharding.get(key)), data)
+
+
+def _map_values(fn: Callable[[Any, Any], Any], data: Mapping[Any, Any]) -> Mapping[Any, Any]:
+    mapping = copy.copy(data) if isinstance(data, MutableMapping) else {}
+    for key, value in data.items():
+        mapping[key] = fn(key, value)
+    return mapping
+
+
 def _download(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().cpu().requires_grad_(tensor.requires_grad) if tensor.device.type == "xla" else tensor
 
@@ -54,10 +75,7 @@ def _visit(fn: Callable[[torch.Tensor], torch.Tensor], data: Any) -> Any:
         values, *indices = _visit(fn, [data.data, data.sorted_indices, data.unsorted_indices])
         return PackedSequence(values, data.batch_sizes, *indices)
     if isinstance(data, Mapping):
-        mapping = copy.copy(data) if isinstance(data, MutableMapping) else {}
-        for key, value in data.items():
-            mapping[key] = _visit(fn, value)
-        return mapping
+        return _map_values(lambda _, value: _visit(fn, value), data)
     if isinstance(data, (list, tuple)):
         items = [_visit(fn, item) for item in data]
         return getattr(type(data), "_make", type(data))(items)

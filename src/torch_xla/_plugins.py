@@ -5,6 +5,9 @@ import os
 from importlib import metadata
 from pathlib import Path
 
+from torch_xla import _world
+from torch_xla._environment import integer
+
 Plugin = tuple[str, dict[str, object]]
 
 # JAX's own plugins: our install extra, and the packages that may hold the library.
@@ -33,6 +36,14 @@ def _from_entry_points(device_type: str) -> Plugin | None:
         if named and (path := _library_in(entry.module)):
             return path, {}
     return None
+
+
+def process_options(device_type: str) -> dict[str, object]:
+    """Return the client options that tell XLA's GPU plugins this process's place. Processes on one host get a GPU each."""
+    if _world.size() == 1 or device_type not in ("CUDA", "ROCM"):
+        return {}
+    options: dict[str, object] = {"node_id": _world.rank(), "num_nodes": _world.size()}
+    return options | ({"visible_devices": [_world.local_rank()]} if integer("LOCAL_WORLD_SIZE", 1) > 1 else {})
 
 
 def find(device_type: str) -> Plugin:

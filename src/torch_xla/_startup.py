@@ -3,14 +3,14 @@
 import atexit
 import os
 
-from torch_xla import _XLAC, _cache, _composite_list, _custom_ops, _explain, _hub_kernels, _torch_hooks
+from torch_xla import _XLAC, _cache, _composite_list, _custom_ops, _explain, _hub_kernels, _replicas, _torch_hooks, _world
 from torch_xla._environment import flag
 
 
 def _finish_work_in_flight() -> None:
     # XLA's threads must not call into an interpreter that is shutting down.
     if _XLAC.runtime_started() and not _XLAC.in_bad_fork():
-        _XLAC.wait()
+        _replicas.finish()
 
 
 def run() -> None:
@@ -19,7 +19,7 @@ def run() -> None:
     _XLAC.set_strict(flag("XLA_STRICT"))
     _XLAC.set_verify_kernels(flag("XLA_VERIFY_KERNELS"))
     _composite_list.apply(os.environ.get("XLA_COMPOSITE_OP", "").strip() or "default", "XLA_COMPOSITE_OP")
-    for read_later in (_cache.settings, _explain.debug_level, _explain.dump_format):
+    for read_later in (_cache.settings, _explain.debug_level, _explain.dump_format, _world.timeout, _world.cpu_devices):
         read_later()  # A bad value is better reported now.
     _torch_hooks.install()
     _hub_kernels.install()

@@ -1,12 +1,17 @@
 """The end of a step: an explicit `sync`, or an optimizer's step in a program that never syncs."""
 
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from typing import ParamSpec, TypeVar
 
 import torch
 
 from torch_xla import _XLAC
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 class _ThreadState(threading.local):
@@ -20,15 +25,24 @@ inside_region = False  # Of `torch_xla.compile`, which ends its own step.
 _syncs_at_last_step: weakref.WeakKeyDictionary[torch.optim.Optimizer, int] = weakref.WeakKeyDictionary()
 
 
+def outside_dynamo(function: Callable[P, R]) -> Callable[P, R]:
+    """Make `torch.compile` break its graph at the function. Unlike `torch.compiler.disable`, this imports nothing."""
+
+    @functools.wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
+        chosen = torch.compiler.disable(function) if torch.compiler.is_dynamo_compiling() else function
+        return chosen(*args, **kwargs)
+
+    return wrapper
+
+
+@outside_dynamo
 def sync(wait: bool = False, reset_scope: bool = True) -> None:
     """End the step: launch all pending work as one graph, then run the step closures.
 
     It returns while the graph runs, unless `wait` is true. `reset_scope` is accepted, and has no effect.
     """
-    if torch.compiler.is_dynamo_compiling():
-        torch.compiler.disable(sync)(wait)
-    else:
-        end_step(wait, "torch_xla.sync()")
+    end_step(wait, "torch_xla.sync()")
 
 
 def end_step(wait: bool, cause: str) -> None:

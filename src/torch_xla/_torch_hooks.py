@@ -8,7 +8,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils import _foreach_utils
 
-from torch_xla import _adam, _device_module, _devices, _step
+from torch_xla import _adam, _device_module, _devices, _following, _step
 from torch_xla._import_hooks import after_import
 
 
@@ -63,4 +63,5 @@ def install() -> None:
     _seed_with_torch()
     after_import("torch._dynamo.backends.torchxla", _take_over_openxla)
     torch.serialization.register_package(137, _tag_storage, _restore_storage)  # type: ignore[arg-type]
+    register_optimizer_step_post_hook(_following.after_optimizer_step)
     register_optimizer_step_post_hook(_step.after_optimizer_step)

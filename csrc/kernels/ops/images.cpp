@@ -82,6 +82,15 @@ bool is_convolvable(const at::Tensor& input, const at::Tensor& weight, const at:
          output.numel() > 0;
 }
 
+/// `rule`, with each `n` standing for a batch of images of which only the batch is split.
+SplitRule by_images(std::string rule) {
+  return [rule = std::move(rule)](const KernelCall& call) {
+    std::string widened;
+    for (const char symbol : rule) (widened += symbol).append(symbol == 'n' ? call.tensor("input").dim() - 1 : 0, '_');
+    return widened;
+  };
+}
+
 bool accepts_convolution(KernelCall& call) {
   if (!is_convolvable(call.tensor("input"), call.tensor("weight"), call.result())) return false;
   arrange(call, channels_last, {"input"}, {0});
@@ -104,7 +113,7 @@ void run_convolution(const KernelCall& call) {
                                conv.transposed, conv.output_padding, conv.groups));
   });
 }
-KERNEL("composite.convolution", accepts_convolution, run_convolution);
+KERNEL("composite.convolution", accepts_convolution, run_convolution, by_images("n,_,_->n"));
 
 bool accepts_convolution_backward(KernelCall& call) {
   if (!is_convolvable(call.tensor("input"), call.tensor("weight"), call.tensor("grad_output"))) return false;
@@ -148,7 +157,7 @@ void run_convolution_backward(const KernelCall& call) {
   }
   if (const Matrix out = as_row(call.result(2))) sum_columns(grad, out);
 }
-KERNEL("composite.convolution_backward", accepts_convolution_backward, run_convolution_backward);
+KERNEL("composite.convolution_backward", accepts_convolution_backward, run_convolution_backward, by_images("n,n,_->n,_,_"));
 
 // In evaluation, batch norm is elementwise, and XLA fuses it.
 bool is_worth_normalizing(const KernelCall& call) {
@@ -211,7 +220,7 @@ void run_max_pool(const KernelCall& call) {
                                     call["ceil_mode"].toBool());
   });
 }
-KERNEL("composite.max_pool2d_with_indices", accepts_max_pool, run_max_pool);
+KERNEL("composite.max_pool2d_with_indices", accepts_max_pool, run_max_pool, "nc__->nc__,nc__");
 
 bool accepts_max_pool_backward(KernelCall& call) {
   if (!is_poolable(call.tensor("self"))) return false;
@@ -228,7 +237,7 @@ void run_max_pool_backward(const KernelCall& call) {
         call["dilation"].toDimVector(), call["ceil_mode"].toBool(), slices.of(call.tensor("indices"), i));
   });
 }
-KERNEL("composite.max_pool2d_with_indices_backward", accepts_max_pool_backward, run_max_pool_backward);
+KERNEL("composite.max_pool2d_with_indices_backward", accepts_max_pool_backward, run_max_pool_backward, "nc__,nc__,nc__->nc__");
 
 }  // namespace
 }  // namespace lazuli::kernels

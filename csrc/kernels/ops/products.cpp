@@ -93,19 +93,20 @@ bool accepts_einsum(KernelCall& call) { return Contraction(call["equation"].toSt
 void run_einsum(const KernelCall& call) {
   Contraction(call["equation"].toStringView()).run(call.tensor("a"), call.tensor("b"), call.result());
 }
-KERNEL("composite.einsum", accepts_einsum, run_einsum);
+std::string split_einsum(const KernelCall& call) { return call["equation"].toStringRef(); }
+KERNEL("composite.einsum", accepts_einsum, run_einsum, split_einsum);
 
 bool accepts_bmm(KernelCall& call) { return Contraction("bik,bkj->bij").accepts(call, "self", "mat2"); }
 void run_bmm(const KernelCall& call) {
   Contraction("bik,bkj->bij").run(call.tensor("self"), call.tensor("mat2"), call.result());
 }
-KERNEL("composite.bmm", accepts_bmm, run_bmm);
+KERNEL("composite.bmm", accepts_bmm, run_bmm, "bik,bkj->bij");
 
 bool accepts_mm(KernelCall& call) { return Contraction("ik,kj->ij").accepts(call, "self", "mat2"); }
 void run_mm(const KernelCall& call) {
   parallel_gemm({as_rows(call.tensor("self")), as_rows(call.tensor("mat2")), {as_rows(call.result())}});
 }
-KERNEL("composite.mm", accepts_mm, run_mm);
+KERNEL("composite.mm", accepts_mm, run_mm, "ik,kj->ij");
 
 /// `addend` broadcast to the shape of `out`.
 Matrix broadcast(const at::Tensor& addend, const Matrix& out) {
@@ -124,7 +125,7 @@ void run_addmm(const KernelCall& call) {
                  as_rows(call.tensor("mat2")),
                  {out, broadcast(call.tensor("self"), out), number(call, "alpha"), number(call, "beta")}});
 }
-KERNEL("composite.addmm", accepts_addmm, run_addmm);
+KERNEL("composite.addmm", accepts_addmm, run_addmm, "ij,i_,_j->ij");
 
 /// Also arranges the input, which the forward and backward ops share.
 bool accepts_input_and_weight(KernelCall& call) {
@@ -147,7 +148,9 @@ void run_linear(const KernelCall& call) {
                  as_rows(call.tensor("weight")).transposed(),
                  {out, broadcast(call.tensor("bias"), out)}});
 }
-KERNEL("composite.linear", accepts_linear, run_linear);
+// A bias must be added once, and not to each term of a sum.
+std::string split_linear(const KernelCall& call) { return call["bias"].isNone() ? "...k,nk,n->...n" : "..._,n_,n->...n"; }
+KERNEL("composite.linear", accepts_linear, run_linear, split_linear);
 
 bool accepts_linear_backward(KernelCall& call) {
   if (!are_matrix_types({call.tensor("grad_output")}) || !accepts_input_and_weight(call)) return false;
@@ -161,7 +164,10 @@ void run_linear_backward(const KernelCall& call) {
     parallel_gemm({grad.transposed(), as_rows(call.tensor("input")), {out}});
   if (const Matrix out = as_row(call.result(2))) sum_columns(grad, out);
 }
-KERNEL("composite.linear_backward", accepts_linear_backward, run_linear_backward);
+std::string split_linear_backward(const KernelCall& call) {
+  return call.result(2).defined() ? "...n,..._,n_->..._,n_,n" : "...n,...k,nk->...k,nk,n";
+}
+KERNEL("composite.linear_backward", accepts_linear_backward, run_linear_backward, split_linear_backward);
 
 Heads as_heads(const at::Tensor& tensor) {
   return {as_matrix(tensor, {2}, dim_range(3, tensor.dim())), tensor.stride(0), tensor.stride(1)};
@@ -193,6 +199,12 @@ Attention attention_of(const KernelCall& call, const at::Tensor& logsumexp) {
   };
 }
 
+/// Dropout depends on each score's position, and a causal mask on each query's.
+std::string split_attention(const KernelCall& call, std::string rule) {
+  if (call["is_causal"].toBool()) std::ranges::replace(rule, 'q', '_');
+  return number(call, "dropout_p") > 0 ? "" : rule;
+}
+
 bool has_attention_operands(const KernelCall& call) {
   const at::Tensor mask = call.tensor("attn_mask");
   return are_matrix_types({call.tensor("query"), call.tensor("key"), call.tensor("value")}) &&
@@ -207,7 +219,7 @@ bool accepts_attention(KernelCall& call) {
   return has_attention_operands(call) && (!lone_query || query.scalar_type() != at::kFloat);
 }
 void run_attention(const KernelCall& call) { attend(attention_of(call, call.result(1)), as_heads(call.result(0))); }
-KERNEL("composite.scaled_dot_product_attention", accepts_attention, run_attention);
+KERNEL("composite.scaled_dot_product_attention", accepts_attention, run_attention, [](const KernelCall& call) { return split_attention(call, "bhq_,bh__,bh__,bhq_->bhq_,bhq"); });
 
 bool accepts_attention_backward(KernelCall& call) {
   if (!has_attention_operands(call)) return false;
@@ -232,7 +244,7 @@ void run_attention_backward(const KernelCall& call) {
                               as_heads(call.result(2)), grad_scores});
   if (shared) sum_columns(shares.matrix(), as_row(grad_mask));
 }
-KERNEL("composite.scaled_dot_product_attention_backward", accepts_attention_backward, run_attention_backward);
+KERNEL("composite.scaled_dot_product_attention_backward", accepts_attention_backward, run_attention_backward, [](const KernelCall& call) { return split_attention(call, "bhq_,bhq_,bh__,bh__,bhq_,bhq_,bhq->bhq_,bh__,bh__,bhq_"); });
 
 }  // namespace
 }  // namespace lazuli::kernels

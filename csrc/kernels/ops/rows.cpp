@@ -36,8 +36,8 @@ template <bool kLogarithmic>
 void run_softmax(const KernelCall& call) {
   softmax(as_rows(call.tensor("self")), kLogarithmic, as_rows(call.result()));
 }
-KERNEL("composite.softmax", accepts_softmax, run_softmax<false>);
-KERNEL("composite.log_softmax", accepts_softmax, run_softmax<true>);
+KERNEL("composite.softmax", accepts_softmax, run_softmax<false>, "..._->..._");
+KERNEL("composite.log_softmax", accepts_softmax, run_softmax<true>, "..._->..._");
 
 bool accepts_softmax_backward(KernelCall& call) {
   return along_rows(call) && accepts_rows(call, {"grad_output", "output"});
@@ -47,8 +47,8 @@ void run_softmax_backward(const KernelCall& call) {
   softmax_backward(as_rows(call.tensor("grad_output")), as_rows(call.tensor("output")), kLogarithmic,
                    as_rows(call.result()));
 }
-KERNEL("composite.softmax_backward_data", accepts_softmax_backward, run_softmax_backward<false>);
-KERNEL("composite.log_softmax_backward_data", accepts_softmax_backward, run_softmax_backward<true>);
+KERNEL("composite.softmax_backward_data", accepts_softmax_backward, run_softmax_backward<false>, "..._,..._->..._");
+KERNEL("composite.log_softmax_backward_data", accepts_softmax_backward, run_softmax_backward<true>, "..._,..._->..._");
 
 bool accepts_cross_entropy(KernelCall& call) {
   const at::Tensor logits = call.tensor("self");
@@ -68,14 +68,19 @@ CrossEntropy cross_entropy_of(const KernelCall& call) {
           .smoothing = number(call, "label_smoothing")};
 }
 
+/// A mean divides by the weight of all the targets, which no shard knows.
+std::string unless_mean(const KernelCall& call, const char* rule) {
+  return call["reduction"].toInt() == at::Reduction::Mean ? "" : rule;
+}
+
 void run_cross_entropy(const KernelCall& call) { cross_entropy(cross_entropy_of(call), as_rows(call.result(), 0)); }
-KERNEL("composite.cross_entropy_loss", accepts_cross_entropy, run_cross_entropy);
+KERNEL("composite.cross_entropy_loss", accepts_cross_entropy, run_cross_entropy, [](const KernelCall& call) { return unless_mean(call, "n_,n,_->n"); });
 
 void run_cross_entropy_backward(const KernelCall& call) {
   const at::Tensor grad = call.tensor("grad_output").expand({call.result().size(0)});
   cross_entropy_backward(cross_entropy_of(call), as_rows(grad, 0), as_rows(call.result()));
 }
-KERNEL("composite.cross_entropy_loss_backward", accepts_cross_entropy, run_cross_entropy_backward);
+KERNEL("composite.cross_entropy_loss_backward", accepts_cross_entropy, run_cross_entropy_backward, [](const KernelCall& call) { return unless_mean(call, "n,n_,n,_->n_"); });
 
 // XLA's code is as fast for GELU itself, and for the gradient of its tanh form.
 bool accepts_gelu_backward(KernelCall& call) {
@@ -86,7 +91,7 @@ bool accepts_gelu_backward(KernelCall& call) {
 void run_gelu_backward(const KernelCall& call) {
   gelu_backward(as_rows(call.tensor("grad_output")), as_rows(call.tensor("self")), as_rows(call.result()));
 }
-KERNEL("composite.gelu_backward", accepts_gelu_backward, run_gelu_backward);
+KERNEL("composite.gelu_backward", accepts_gelu_backward, run_gelu_backward, "...,...->...");
 
 bool accepts_embedding_backward(KernelCall& call) {
   if (call["scale_grad_by_freq"].toBool() || call.tensor("indices").scalar_type() != at::kLong) return false;
@@ -98,9 +103,18 @@ void run_embedding_backward(const KernelCall& call) {
   sum_rows_by_index(as_rows(call.tensor("grad_output")), call.tensor("indices").const_data_ptr<int64_t>(),
                     call["padding_idx"].toInt(), as_rows(call.result()));
 }
-KERNEL("composite.embedding_dense_backward", accepts_embedding_backward, run_embedding_backward);
+KERNEL("composite.embedding_dense_backward", accepts_embedding_backward, run_embedding_backward, "...d,...->_d");
 
 int64_t normalized_dims(const KernelCall& call) { return std::ssize(call["normalized_shape"].toListRef()); }
+
+/// `rule`, with each `_` standing for all the normalized dimensions.
+SplitRule by_rows(std::string rule) {
+  return [rule = std::move(rule)](const KernelCall& call) {
+    std::string widened;
+    for (const char symbol : rule) widened.append(symbol == '_' ? normalized_dims(call) : 1, symbol);
+    return widened;
+  };
+}
 
 bool accepts_layer_norm(KernelCall& call) {
   if (!are_matrix_types({call.tensor("weight"), call.tensor("bias")})) return false;
@@ -114,7 +128,7 @@ void run_layer_norm(const KernelCall& call) {
                   number(call, "eps")},
                  as_rows(call.result(0), inner), {as_row(call.result(1)), as_row(call.result(2))});
 }
-KERNEL("composite.layer_norm", accepts_layer_norm, run_layer_norm);
+KERNEL("composite.layer_norm", accepts_layer_norm, run_layer_norm, by_rows("..._,_,_->..._,..._,..._"));
 
 bool accepts_layer_norm_backward(KernelCall& call) {
   if (!are_matrix_types({call.tensor("weight"), call.tensor("bias"), call.tensor("mean"), call.tensor("rstd")}))
@@ -130,7 +144,7 @@ void run_layer_norm_backward(const KernelCall& call) {
                           {as_rows(call.tensor("grad_out"), inner), as_rows(call.result(0), inner),
                            as_row(call.result(1)), as_row(call.result(2))});
 }
-KERNEL("composite.layer_norm_backward", accepts_layer_norm_backward, run_layer_norm_backward);
+KERNEL("composite.layer_norm_backward", accepts_layer_norm_backward, run_layer_norm_backward, by_rows("..._,..._,..._,..._,_,_->..._,_,_"));
 
 Normalization rms_norm_of(const KernelCall& call) {
   return {as_rows(call.tensor("input"), normalized_dims(call)), as_row(call.tensor("weight")), {}, number(call, "eps")};
@@ -144,7 +158,7 @@ bool accepts_rms_norm(KernelCall& call) {
 void run_rms_norm(const KernelCall& call) {
   normalize_rows(rms_norm_of(call), as_rows(call.result(), normalized_dims(call)), {});
 }
-KERNEL("composite.rms_norm", accepts_rms_norm, run_rms_norm);
+KERNEL("composite.rms_norm", accepts_rms_norm, run_rms_norm, by_rows("..._,_->..._"));
 
 bool accepts_rms_norm_backward(KernelCall& call) {
   if (!are_matrix_types({call.tensor("weight")})) return false;
@@ -158,7 +172,7 @@ void run_rms_norm_backward(const KernelCall& call) {
       rms_norm_of(call), {},
       {as_rows(call.tensor("grad_output"), inner), as_rows(call.result(0), inner), as_row(call.result(1)), {}});
 }
-KERNEL("composite.rms_norm_backward", accepts_rms_norm_backward, run_rms_norm_backward);
+KERNEL("composite.rms_norm_backward", accepts_rms_norm_backward, run_rms_norm_backward, by_rows("..._,..._,_->..._,_"));
 
 }  // namespace
 }  // namespace lazuli::kernels

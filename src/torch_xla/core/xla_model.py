@@ -8,15 +8,14 @@ import torch
 from torch.types import FileLike
 
 import torch_xla
-from torch_xla import _XLAC, runtime
+from torch_xla import _XLAC, _world, runtime
 from torch_xla._devices import DeviceLike, resolve
-from torch_xla._nested import map_tensors, materialize, to_cpu
+from torch_xla._nested import materialize, to_cpu, to_device
 from torch_xla._step import add_step_closure as add_step_closure
-from torch_xla._unsupported import unsupported
 from torch_xla.core._collectives import *  # noqa: F403
-from torch_xla.core._collectives import _Groups, reduce_gradients
-
-__getattr__ = unsupported(__name__, several_replicas="reduce_scatter all_to_all collective_permute")
+from torch_xla.core._collectives import _fetch_gradients as _fetch_gradients
+from torch_xla.core._collectives import reduce_gradients
+from torch_xla.core.functions import Groups as _Groups
 
 _Device = torch.device | str
 
@@ -40,12 +39,12 @@ def xla_device_hw(device: _Device) -> str:
 
 
 def set_replication(device: _Device, devices: Sequence[_Device] | None) -> None:
-    """Accept a declaration of replicas. This process stays the only one, however many devices there are."""
+    """Accept a declaration of replicas. Each process is one, whatever this says."""
     resolve(device)
 
 
 def get_memory_info(device: DeviceLike = None) -> dict[str, int]:
-    """Return the device's memory: `bytes_used`, `peak_bytes_used`, `bytes_limit`, `kb_free` and `kb_total`."""
+    """Return one device's memory: `bytes_used`, `peak_bytes_used`, `bytes_limit`, `kb_free` and `kb_total`."""
     resolve(device)
     used, peak, limit = _XLAC.memory_info()
     return {
@@ -119,16 +118,21 @@ def get_stablehlo_bytecode(tensors: Iterable[torch.Tensor] | None = None) -> byt
 
 
 def save(data: Any, file_or_path: FileLike, master_only: bool = True, global_master: bool = False) -> None:
-    """Save `data` with `torch.save`, as CPU tensors, so that it loads without this backend."""
-    torch.save(to_cpu(data), file_or_path)
+    """Save `data` with `torch.save`, as CPU tensors, so that it loads without this backend.
+
+    All processes call it. With `master_only`, the first on each host writes, or with `global_master` the first of all.
+    """
+    data = to_cpu(data)
+    if not master_only or is_master_ordinal(local=not global_master):
+        torch.save(data, file_or_path)
 
 
 def send_cpu_data_to_device(datas: Any, device: _Device, input_sharding: object = None) -> Any:
-    """Copy the CPU tensors in `datas` to `device`. A bare tensor comes back in a list."""
-    if input_sharding is not None:
-        raise NotImplementedError("send_cpu_data_to_device(): input_sharding needs SPMD, which is not supported")
-    nested = [datas] if isinstance(datas, torch.Tensor) else datas
-    return map_tensors(lambda tensor: tensor.to(device) if tensor.is_cpu else tensor, nested)
+    """Copy the CPU tensors in `datas` to `device`. A bare tensor comes back in a list.
+
+    `input_sharding` is a `ShardingSpec`, or for a mapping a dict of them by key.
+    """
+    return to_device([datas] if isinstance(datas, torch.Tensor) else datas, device, input_sharding)
 
 
 def get_local_ordinal() -> int:
@@ -137,12 +141,12 @@ def get_local_ordinal() -> int:
 
 
 def is_master_ordinal(local: bool = True) -> bool:
-    """Return whether this replica is the first: on its host if `local`, otherwise of all."""
-    return (runtime.local_ordinal() if local else runtime.global_ordinal()) == 0
+    """Return whether this process is the first: on its host if `local`, otherwise of all."""
+    return (_world.local_rank() if local else _world.rank()) == 0
 
 
 def master_print(*args: object, fd: TextIO | None = None, local: bool = False, flush: bool = False) -> None:
-    """Print on the first replica, to `fd` or standard output."""
+    """Print in the first process, to `fd` or standard output."""
     if is_master_ordinal(local):
         print(*args, file=fd, flush=flush)
 
@@ -176,11 +180,7 @@ class RateTracker:
         return self._total / (time.perf_counter() - self._start)
 
 
-# accelerate, transformers and Lightning call these two by name.
-def _fetch_gradients(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    return [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-
-
+# accelerate, transformers and Lightning call this, and `_fetch_gradients`, by name.
 def _maybe_convert_to_cpu(data: Any, convert: bool = True) -> Any:
     if convert:
         return to_cpu(data)

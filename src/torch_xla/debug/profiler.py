@@ -10,7 +10,7 @@ from collections.abc import Callable
 from types import ModuleType, TracebackType
 from typing import Any, ParamSpec, Self, TypeVar
 
-from torch_xla import _XLAC, _step
+from torch_xla import _XLAC, _step, _store, _world
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -96,15 +96,26 @@ def trace_me(scope: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
     return decorate
 
 
-def start_server(port: int, only_on_master: bool = True) -> object:
+def start_server(port: int, only_on_master: bool = True, address: str = "127.0.0.1") -> object:
     """Let XProf capture traces of this process, for as long as the result is kept.
 
-    XLA's server listens on all of the host's addresses and asks for no password. `start_trace` opens no port.
+    The server listens on `address` alone, and asks for no password. `start_trace` opens no port. With `only_on_master`,
+    only the first process on each host starts one.
     """
     if type(port) is not int or not 0 < port < 2**16:
         raise ValueError(f"start_server expected a port from 1 to 65535, but got {port!r}")
     _ports.add(port)
-    return _profiler().start_server(port)
+    if only_on_master and _world.local_rank() > 0:
+        return None
+    with _store.listen(address, port) as probe:  # XLA would not report a port that is taken.
+        numeric = probe.getsockname()[0]
+    profiler = _profiler()
+    if not _XLAC.confine_servers_to(numeric):
+        raise NotImplementedError("start_server cannot keep this jaxlib's server to one address; use start_trace")
+    try:
+        return profiler.start_server(port)
+    finally:
+        _XLAC.confine_servers_to("")
 
 
 def _check_address(service_addr: str) -> None:

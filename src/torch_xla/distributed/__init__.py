@@ -1,1 +1,1 @@
-"""Loaders, launchers and layers, in their forms for one device."""
+"""Many devices and many processes."""

@@ -9,11 +9,14 @@ from typing import Any
 import torch
 
 import torch_xla
-from torch_xla._nested import map_tensors
+from torch_xla._nested import to_device
 
 
 class ParallelLoader:
-    """One pass over `cpu_loader`. The arguments that size queues and threads have no effect."""
+    """One pass over `cpu_loader`. The arguments that size queues and threads have no effect.
+
+    `input_sharding` is a `ShardingSpec`, or for batches that are mappings a dict of them by key.
+    """
 
     def __init__(
         self,
@@ -27,12 +30,10 @@ class ParallelLoader:
         input_sharding: object = None,
     ) -> None:
         if len(devices) != 1:
-            raise NotImplementedError(f"ParallelLoader(): only one device is supported, got {len(devices)}")
-        if input_sharding is not None:
-            raise NotImplementedError("ParallelLoader(): input_sharding needs SPMD, which is not supported")
+            raise NotImplementedError(f"ParallelLoader(): a process has one xla device, got {len(devices)}")
         if batches_per_execution < 1:
             raise ValueError(f"ParallelLoader(): batches_per_execution must be positive, got {batches_per_execution}")
-        self._batches = _DeviceBatches(cpu_loader, torch.device(devices[0]), batches_per_execution)
+        self._batches = _DeviceBatches(cpu_loader, torch.device(devices[0]), batches_per_execution, input_sharding)
 
     def per_device_loader(self, device: torch.device | str) -> "_DeviceBatches":
         """Return an iterator over the batches on `device`. It syncs between batches and at the end."""
@@ -70,8 +71,9 @@ class MpDeviceLoader:
 
 
 class _DeviceBatches(Iterator[Any]):
-    def __init__(self, loader: Any, device: torch.device, batches_per_execution: int) -> None:
+    def __init__(self, loader: Any, device: torch.device, batches_per_execution: int, sharding: object) -> None:
         self.device = device
+        self._sharding = sharding
         self.source = iter(loader)
         self._loader = loader
         self._batches_per_execution = batches_per_execution
@@ -89,4 +91,4 @@ class _DeviceBatches(Iterator[Any]):
             torch_xla.sync()
             raise
         self._served += 1
-        return map_tensors(lambda tensor: tensor.to(self.device), batch)
+        return to_device(batch, self.device, self._sharding)

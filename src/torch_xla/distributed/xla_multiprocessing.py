@@ -1,9 +1,11 @@
-"""Starting a program on each replica. There is one, so it runs in the calling process."""
+"""Starting a program on each replica."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+
+from torch_xla import _launch
 
 
 def spawn(
@@ -13,11 +15,12 @@ def spawn(
     join: bool = True,
     daemon: bool = False,
     start_method: str = "spawn",
-) -> None:
-    """Call `fn(0, *args)`."""
-    if nprocs not in (None, 1):
-        raise ValueError(f"spawn(): expected nprocs to be 1 or None, got {nprocs}")
-    fn(0, *args)
+) -> object:
+    """As `torch_xla.launch`. `nprocs` may ask for fewer processes than devices; without `join`, it returns their context."""
+    most = _launch.process_count()
+    if nprocs is not None and not 1 <= nprocs <= most:
+        raise ValueError(f"spawn(): expected nprocs to be None, or from 1 to the {most} devices, got {nprocs}")
+    return _launch.start(fn, args, nprocs or most, start_method, join, daemon)
 
 
 class MpModelWrapper:

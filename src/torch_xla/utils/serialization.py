@@ -12,14 +12,20 @@ from typing import Any
 import torch
 
 from torch_xla._nested import map_tensors, materialize, to_cpu
+from torch_xla.core.xla_model import is_master_ordinal
+from torch_xla.runtime import is_spmd
 
 _VERSION_KEY = "torch_xla.serialization"
 _VERSION = 1
 
 
 def save(data: Any, path: str | os.PathLike[str], master_only: bool = True, global_master: bool = False) -> None:
-    """Write `data` to `path`, and its tensors to the folder `path.tensors`."""
+    """Write `data` to `path`, and its tensors to the folder `path.tensors`. The other arguments are `xm.save`'s."""
     materialize(data)
+    if master_only and not is_master_ordinal(local=not global_master):
+        if is_spmd():  # The writer needs this process's shards.
+            map_tensors(lambda tensor: to_cpu(tensor).new_empty(0), data)
+        return
     folder = _folder(path)
     folder.mkdir(exist_ok=True)
     # The index goes first and comes back last, so an interrupted save cannot be loaded as a mix of two.

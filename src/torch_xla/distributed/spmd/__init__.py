@@ -1,12 +1,44 @@
-"""The patched Linear. The names for sharding can be imported, and raise when used."""
+"""One program on many devices: meshes, shardings, and the patched Linear."""
 
-from torch_xla._unsupported import unsupported
-from torch_xla.distributed.spmd.xla_sharding import (
-    _SPMD_NAMES,
+from torch_xla.distributed.spmd import debugging
+from torch_xla.distributed.spmd.api import auto_policy, xla_distribute_module, xla_distribute_tensor
+from torch_xla.distributed.spmd.linear import (
     XLAPatchedLinear,
     apply_xla_patch_to_nn_linear,
     xla_patched_nn_linear_forward,
 )
+from torch_xla.distributed.spmd.manual import disable_manual_sharding, enable_manual_sharding
+from torch_xla.distributed.spmd.marking import (
+    ShardingSpec,
+    apply_backward_optimization_barrier,
+    clear_sharding,
+    mark_sharding,
+    mark_sharding_with_gradients,
+)
+from torch_xla.distributed.spmd.mesh import HybridMesh, Mesh, get_1d_mesh, get_global_mesh, set_global_mesh
+from torch_xla.distributed.spmd.xla_sharded_tensor import ShardingType, XLAShard, XLAShardedTensor
 
-__all__ = ["XLAPatchedLinear", "apply_xla_patch_to_nn_linear", "xla_patched_nn_linear_forward"]
-__getattr__ = unsupported(__name__, SPMD=_SPMD_NAMES)
+__all__ = [
+    "HybridMesh",
+    "Mesh",
+    "ShardingSpec",
+    "ShardingType",
+    "XLAPatchedLinear",
+    "XLAShard",
+    "XLAShardedTensor",
+    "apply_backward_optimization_barrier",
+    "apply_xla_patch_to_nn_linear",
+    "auto_policy",
+    "clear_sharding",
+    "debugging",
+    "disable_manual_sharding",
+    "enable_manual_sharding",
+    "get_1d_mesh",
+    "get_global_mesh",
+    "mark_sharding",
+    "mark_sharding_with_gradients",
+    "set_global_mesh",
+    "xla_distribute_module",
+    "xla_distribute_tensor",
+    "xla_patched_nn_linear_forward",
+]

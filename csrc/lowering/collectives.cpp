@@ -1,0 +1,92 @@
+// Collectives between processes. The program runs on `replicas`, and `group` holds those that take part; both are
+// ranks. Each collective passes a token on to the next, so that XLA can neither drop nor reorder nor merge them: the
+// other processes may have cut their graphs elsewhere, and only the order tells which collectives belong together.
+#include <algorithm>
+
+#include "lowering/indexing.h"
+#include "lowering/maths.h"
+
+namespace lazuli::lowering {
+namespace {
+
+using Ranks = const Ints&;
+
+// XLA wants every replica in a group. Where the others are put does not matter, as they run programs of their own.
+std::string replica_groups(Ranks group, Ranks replicas) {
+  Ints members;
+  for (int64_t rank : group) members.push_back(std::ranges::find(replicas, rank) - replicas.begin());
+  Ints all = concat(members, other_dims(std::ssize(replicas), members));
+  auto size = std::ssize(group);
+  auto row = [&](int64_t i) { return list(pick(all, range(i * size, (i + 1) * size))); };
+  int64_t rows = std::ssize(all) / size;
+  return str("replica_groups = dense<[", join(range(0, rows), row), "]> : tensor<", rows, 'x', size, "xi64>");
+}
+
+Values barrier(V x, V token) {
+  return Function::current().emit("stablehlo.optimization_barrier", {x, token}, {x.type(), token.type()});
+}
+
+// Transports lack bool, and XLA removes what nothing uses even from a barrier, so the new token reads the result.
+template <typename Collective>
+Values in_order(V x, V token, Ranks replicas, Collective collective) {
+  if (x.numel() == 0) return {Value(), token};
+  run_on_replicas(replicas);
+  Values before = barrier(x.dtype() == DType::Bool ? convert(x, DType::U8) : x, token);
+  Values after = barrier(collective(before[0]), before[1]);
+  Value first = reshape(slice(flatten(after[0]), 0, 0, 1), {});
+  return {after[0], after[1] ^ (first == 0)};
+}
+
+Region reduction(V x, std::string_view name) {
+  Type element{x.dtype(), {}};
+  bool logical = result_type().dtype == DType::Bool;
+  return {{element, element}, [=](const Values& v) {
+            if (name == "max" || (logical && name == "sum")) return Values{max(v[0], v[1])};
+            if (name == "min") return Values{min(v[0], v[1])};
+            return Values{name == "mul" ? v[0] * v[1] : v[0] + v[1]};
+          }};
+}
+
+Type result_like(V x) { return {x.dtype(), result_type().shape}; }
+
+LOWER("lazuli::all_reduce", [](V self, V token, Ranks group, Ranks replicas, std::string_view name) {
+  return in_order(self, token, replicas, [&](V x) {
+    return emit("stablehlo.all_reduce", {x}, x.type(), replica_groups(group, replicas), {reduction(x, name)});
+  });
+});
+
+LOWER("lazuli::all_gather", [](V self, V token, Ranks group, Ranks replicas) {
+  return in_order(self, token, replicas, [&](V x) {
+    return emit("stablehlo.all_gather", {unsqueeze(x, 0)}, result_like(x),
+                "all_gather_dim = 0, " + replica_groups(group, replicas));
+  });
+});
+
+LOWER("lazuli::reduce_scatter", [](V self, V token, Ranks group, Ranks replicas, std::string_view name) {
+  return in_order(self, token, replicas, [&](V x) {
+    Value part = emit("stablehlo.reduce_scatter", {x}, {x.dtype(), concat({1}, result_type().shape)},
+                      "scatter_dimension = 0, " + replica_groups(group, replicas), {reduction(x, name)});
+    return reshape(part, result_type().shape);
+  });
+});
+
+LOWER("lazuli::all_to_all", [](V self, V token, Ranks group, Ranks replicas) {
+  return in_order(self, token, replicas, [&](V x) {
+    return emit("stablehlo.all_to_all", {x}, x.type(),
+                str("split_dimension = 0, concat_dimension = 0, split_count = ", group.size(), ", ",
+                    replica_groups(group, replicas)));
+  });
+});
+
+// `pairs` holds each source, then its target. All replicas take part.
+LOWER("lazuli::collective_permute", [](V self, V token, Ranks /*group*/, Ranks replicas, Ranks pairs) {
+  int64_t count = std::ssize(pairs) / 2;
+  auto pair = [&](int64_t i) { return list({pairs[2 * i], pairs[2 * i + 1]}); };
+  return in_order(self, token, replicas, [&](V x) {
+    return emit("stablehlo.collective_permute", {x}, x.type(),
+                str("source_target_pairs = dense<[", join(range(0, count), pair), "]> : tensor<", count, "x2xi64>"));
+  });
+});
+
+}  // namespace
+}  // namespace lazuli::lowering

@@ -1,0 +1,194 @@
+// Uploads and downloads, whole and in shards, and the count of memory.
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+#include <map>
+#include <set>
+
+#include "runtime/block_cache.h"
+#include "runtime/host.h"
+#include "runtime/jaxlib/client.h"
+
+namespace lazuli::runtime {
+namespace {
+
+using hlo::Sharding;
+using hlo::Type;
+using Place = Buffer::Place;
+
+std::atomic<int64_t> bytes_used = 0;
+std::atomic<int64_t> peak_bytes_used = 0;
+
+py::array view_of(const void* data, const Type& type) {
+  return {py::dtype(std::string(numpy_name(type.dtype))), type.shape, type.numel() == 0 ? nullptr : data, py::none()};
+}
+
+py::tuple index_of(const hlo::Tile& tile) {
+  py::list index;
+  for (size_t i = 0; i < tile.sizes.size(); ++i) {
+    index.append(py::slice(tile.starts[i], tile.starts[i] + tile.sizes[i], 1));
+  }
+  index.append(py::ellipsis());  // Keeps a scalar an array.
+  return {index};
+}
+
+py::tuple without_padding(const hlo::Ints& sizes) { return index_of({hlo::Ints(sizes.size(), 0), sizes}); }
+
+// With a null sharding, there is one piece, for one device.
+BufferPtr put(const Type& type, const Sharding* sharding, const py::list& pieces) {
+  const Client& c = client();
+  const Sharding* actual = sharding != nullptr ? sharding : Sharding::unmarked();
+  Type shard = actual->shard_type(type);
+  std::set<const void*> seen;  // jaxlib fails if some of the pieces start at one address, and others do not.
+  for (size_t i = 0; i < pieces.size() && actual->is_split(); ++i) {
+    py::array piece = pieces[i];
+    if (piece.size() == shard.numel() && seen.insert(piece.data()).second) continue;
+    py::object padded = py::module_::import("numpy").attr("zeros")(shard.shape, piece.dtype());
+    padded[without_padding({piece.shape(), piece.shape() + piece.ndim()})] = piece;
+    pieces[i] = padded;
+  }
+  // Only a forced copy is complete on return, and is memory that XLA owns and can update in place.
+  py::object array = c.xla.attr("batched_device_put")(
+      c.abstract_value(actual->padded_type(type)), c.array_sharding(sharding), pieces,
+      sharding != nullptr ? py::object(c.local_devices) : py::make_tuple(c.device), "force_copy"_a = true,
+      "enable_x64"_a = true);
+  return std::make_shared<const Buffer>(std::move(array), type,
+                                        sharding != nullptr ? Place::AllDevices : Place::OneDevice, actual);
+}
+
+BufferPtr put_on_one_device(const Type& type, const py::array& value) {
+  return put(type, nullptr, py::list(py::make_tuple(value)));
+}
+
+// What the nth local device holds, with its padding. It may be the buffer's own memory.
+py::array fetch(const Buffer& buffer, size_t n) {
+  py::handle held = buffer.array.get();
+  auto array = py::reinterpret_borrow<py::object>(held);
+  if (buffer.place == Place::Host) return array;
+  Type type = buffer.sharding->shard_type(buffer.type);
+  if (type.numel() == 0) return view_of(nullptr, type);
+  if (buffer.place == Place::AllDevices) array = held.attr("_arrays")[py::int_(n)];
+  if (client().type == "CPU") return view_of(PyLong_AsVoidPtr(array.attr("unsafe_buffer_pointer")().ptr()), type);
+  py::tuple fetched = array.attr("_single_device_array_to_np_array_did_copy")();
+  return py::array::ensure(fetched[0], py::array::c_style);
+}
+
+py::array fetch_whole(const Buffer& buffer) {
+  if (buffer.sharding == Sharding::manual()) {
+    throw std::runtime_error(
+        "a tensor in manual sharding has a value on each device, and none as a whole; "
+        "call disable_manual_sharding on it first");
+  }
+  if (!buffer.sharding->is_split()) return fetch(buffer, 0);
+  if (!is_addressable(buffer)) throw std::runtime_error("a part of this tensor is on another process's devices");
+  py::array whole(py::dtype(std::string(numpy_name(buffer.type.dtype))), buffer.type.shape);
+  for (size_t n = 0; n < devices().local.size(); ++n) {
+    hlo::Tile tile = buffer.sharding->tile(buffer.type, devices().local[n]);
+    whole[index_of(tile)] = fetch(buffer, n)[without_padding(tile.sizes)];
+  }
+  return whole;
+}
+
+void copy_out(const py::array& dense, void* data) {
+  if (dense.nbytes() == 0) return;
+  const void* source = dense.data();
+  size_t bytes = dense.nbytes();
+  WithoutGil released;
+  std::memcpy(data, source, bytes);
+}
+
+}  // namespace
+
+Buffer::Buffer(py::object array, Type type, Place place, const Sharding* sharding)
+    : array(std::move(array)),
+      type(std::move(type)),
+      place(place),
+      sharding(sharding),
+      counted_(sharding->is_split() ? sharding->shard_type(this->type).bytes() : this->type.bytes()) {
+  peak_bytes_used = std::max(peak_bytes_used.load(), bytes_used += counted_);
+}
+
+void Buffer::give_up() const { bytes_used -= std::exchange(counted_, 0); }
+
+const Sharding* sharding_of(const Buffer& buffer) { return buffer.sharding; }
+bool is_staged(const Buffer& buffer) { return buffer.place == Place::Host; }
+
+bool is_addressable(const Buffer& buffer) {
+  if (!buffer.sharding->is_split()) return true;
+  // All processes must give one answer, so it is no unless each has every tile.
+  std::map<int64_t, std::set<hlo::Ints>> by_process;
+  std::set<hlo::Ints> all;
+  for (int64_t device = 0; device < devices().count(); ++device) {
+    hlo::Ints starts = buffer.sharding->tile(buffer.type, device).starts;
+    by_process[devices().processes[device]].insert(starts);
+    all.insert(starts);
+  }
+  return std::ranges::all_of(by_process, [&](const auto& entry) { return entry.second == all; });
+}
+
+BufferPtr upload(const Type& type, const void* data) {
+  return with_python("upload a tensor", [&] {
+    client();
+    if (!partitioned()) return put_on_one_device(type, view_of(data, type));
+    return std::make_shared<const Buffer>(view_of(data, type).attr("copy")(), type, Place::Host);
+  });
+}
+
+BufferPtr place(const BufferPtr& buffer, const Sharding* sharding) {
+  if (buffer->place == Place::AllDevices || !partitioned()) return buffer;
+  wait(*buffer);
+  return with_python("upload a tensor", [&] {
+    py::array whole = fetch_whole(*buffer);
+    py::list pieces;
+    for (int64_t device : devices().local) pieces.append(whole[index_of(sharding->tile(buffer->type, device))]);
+    return put(buffer->type, sharding, pieces);
+  });
+}
+
+BufferPtr on_one_device(const BufferPtr& buffer) {
+  if (buffer->place == Place::OneDevice) return buffer;
+  wait(*buffer);
+  return put_on_one_device(buffer->type, fetch_whole(*buffer));
+}
+
+BufferPtr upload_shards(const Type& type, const Sharding* sharding, std::span<const void* const> data) {
+  return with_python("upload a tensor", [&] {
+    py::list pieces;
+    for (size_t n = 0; n < data.size(); ++n) {
+      pieces.append(view_of(data[n], {type.dtype, sharding->tile(type, devices().local[n]).sizes}));
+    }
+    return put(type, sharding, pieces);
+  });
+}
+
+void wait(const Buffer& buffer) {
+  if (buffer.place != Place::Host) with_python("run a graph", [&] { buffer.array.get().attr("block_until_ready")(); });
+}
+
+void download(const Buffer& buffer, void* data) {
+  wait(buffer);
+  with_python("download a tensor", [&] { copy_out(fetch_whole(buffer), data); });
+}
+
+void download_shard(const Buffer& buffer, size_t n, void* data) {
+  wait(buffer);
+  with_python("download a tensor", [&] {
+    hlo::Tile tile = buffer.sharding->tile(buffer.type, devices().local.at(n));
+    copy_out(py::array::ensure(fetch(buffer, n)[without_padding(tile.sizes)], py::array::c_style), data);
+  });
+}
+
+MemoryInfo memory_info() {
+  int64_t limit = device_type() == "CPU" ? host_memory().total : with_python("describe its memory", [] {
+    py::object statistics = client().device.attr("memory_stats")();
+    return statistics.is_none() ? host_memory().total : statistics["bytes_limit"].cast<int64_t>();
+  });
+  return {bytes_used, peak_bytes_used, limit};
+}
+
+int64_t available_memory() {
+  if (device_type() != "CPU") return memory_info().limit - bytes_used;
+  return (host_memory().available + cached_bytes()) / (partitioned() ? std::ssize(devices().local) : 1);
+}
+
+}  // namespace lazuli::runtime

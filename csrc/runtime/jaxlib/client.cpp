@@ -1,0 +1,162 @@
+#include "runtime/jaxlib/client.h"
+
+#include <atomic>
+
+#include "runtime/block_cache.h"
+#include "runtime/host_call.h"
+
+namespace lazuli::runtime {
+namespace {
+
+std::atomic<const Client*> the_client = nullptr;
+std::atomic<bool> spmd_mode = false;
+
+py::module_ world() { return py::module_::import("torch_xla._world"); }
+
+// Sets an environment variable for its lifetime, for settings that XLA takes in no other way.
+class Variable {
+ public:
+  Variable(const char* name, const std::string& value) : name_(name) {
+    if (const char* old = std::getenv(name)) old_ = old;
+    setenv(name, value.c_str(), 1);
+  }
+  ~Variable() { old_ ? setenv(name_, old_->c_str(), 1) : unsetenv(name_); }
+  Variable(const Variable&) = delete;
+  Variable& operator=(const Variable&) = delete;
+
+ private:
+  const char* name_;
+  std::optional<std::string> old_;
+};
+
+std::string variable_or(const char* name, const std::string& otherwise) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? otherwise : value;
+}
+
+// XLA would abort the process if it missed a heartbeat. Peers that die are noticed by the collectives instead.
+py::object connect(const py::object& peers) {
+  constexpr int kNever = 1 << 20;
+  Variable direct("no_grpc_proxy", peers.attr("coordinator_host").cast<std::string>());
+  py::object coordinator = jaxlib("_jax").attr("get_distributed_runtime_client")(
+      peers.attr("coordinator"), peers.attr("rank"), "init_timeout"_a = world().attr("timeout")(),
+      "heartbeat_timeout"_a = kNever, "shutdown_on_destruction"_a = false);
+  coordinator.attr("connect")();
+  return coordinator;
+}
+
+py::object make_cpu_client(const Client& c, const py::object& peers) {
+  register_ffi_handler(std::string(kHostCallTarget), host_call_handler());
+  install_block_cache();
+  auto count = world().attr("cpu_devices")().cast<int>();
+  auto seconds = world().attr("timeout")().cast<int64_t>();
+  // XLA reads its flags once, when they are first needed. The user's come last, and win.
+  Variable flags("XLA_FLAGS", hlo::str("--xla_cpu_collective_timeout_seconds=", seconds,
+                                       " --xla_cpu_collective_call_warn_stuck_timeout_seconds=", seconds,
+                                       " --xla_cpu_collective_call_terminate_timeout_seconds=", seconds, ' ',
+                                       variable_or("XLA_FLAGS", "")));
+  c.xla.attr("CompileOptions")();
+  if (peers.is_none()) return c.xla.attr("make_cpu_client")("num_devices"_a = count);
+  // Processes share their host's cores, so each takes as many threads as PyTorch was given.
+  Variable threads("PJRT_NPROC", variable_or("PJRT_NPROC", py::str(peers.attr("threads"))));
+  py::object gloo = jaxlib("_jax").attr("make_gloo_tcp_collectives")(c.coordinator, "hostname"_a = peers.attr("host"));
+  return c.xla.attr("make_cpu_client")("num_devices"_a = count, "distributed_client"_a = c.coordinator,
+                                       "node_id"_a = peers.attr("rank"), "num_nodes"_a = peers.attr("size"),
+                                       "collectives"_a = gloo);
+}
+
+py::object load_plugin(const Client& c) {
+  py::module_ plugins = py::module_::import("torch_xla._plugins");
+  py::tuple plugin = plugins.attr("find")(c.type);
+  py::object name = py::str(c.type).attr("lower")();
+  if (!c.xla.attr("pjrt_plugin_loaded")(name).cast<bool>()) c.xla.attr("load_pjrt_plugin_dynamically")(name, plugin[0]);
+  if (!c.xla.attr("pjrt_plugin_initialized")(name).cast<bool>()) c.xla.attr("initialize_pjrt_plugin")(name);
+  return c.xla.attr("make_c_api_client")(name, plugins.attr("process_options")(c.type) | plugin[1], c.coordinator);
+}
+
+}  // namespace
+
+void fail(const char* doing, const py::error_already_set& error) {
+  throw Error(hlo::str("XLA failed to ", doing, ": ", std::string(py::str(py::module_::import("torch_xla._peers").attr("explain")(error.value())))));
+}
+
+py::module_ jaxlib(const std::string& name) {
+  // jaxlib reads this as it loads, and would otherwise log each client's start.
+  static const int kQuiet [[maybe_unused]] = setenv("TF_CPP_MIN_LOG_LEVEL", "1", 0);
+  return py::module_::import(("jaxlib." + name).c_str());
+}
+
+Client::Client(std::string device_type) : type(std::move(device_type)) {
+  py::module_::import("torch_xla");  // If autoloading could only warn of a bad setting, this raises.
+  py::module_::import("torch_xla._cache").attr("configure")();
+  py::object peers = py::module_::import("torch_xla._peers").attr("join")();
+  coordinator = peers.is_none() ? py::none() : connect(peers);
+  client = type == "CPU" ? make_cpu_client(*this, peers) : load_plugin(*this);
+  py::module_::import("ml_dtypes");  // Teaches NumPy the names of the low-precision types.
+  all_devices = client.attr("devices")();
+  for (py::handle each : all_devices) {
+    auto process = each.attr("process_index").cast<int64_t>();
+    if (process == client.attr("process_index")().cast<int64_t>()) {
+      devices.local.push_back(std::ssize(devices.processes));
+      local_devices.append(each);
+    }
+    devices.processes.push_back(process);
+  }
+  device = local_devices[0];
+  whole = xla.attr("GSPMDSharding")(xla.attr("DeviceList")(py::make_tuple(device)),
+                                    xla.attr("HloSharding").attr("replicate")());
+}
+
+py::object Client::abstract_value(const hlo::Type& of) const {
+  return record("shape"_a = py::tuple(py::cast(of.shape)), "dtype"_a = py::dtype(std::string(numpy_name(of.dtype))),
+                "weak_type"_a = false);
+}
+
+py::object Client::array_sharding(const hlo::Sharding* sharding) const {
+  if (sharding == nullptr) return whole;
+  std::string text = sharding->is_split() ? sharding->hlo() : "{replicated}";
+  return xla.attr("GSPMDSharding")(xla.attr("DeviceList")(py::tuple(all_devices)),
+                                   xla.attr("HloSharding").attr("from_string")(text));
+}
+
+const Client& client() {
+  if (const Client* existing = the_client) return *existing;
+  PYBIND11_CONSTINIT static py::gil_safe_call_once_and_store<Client> storage;
+  storage.call_once_and_store_result([] {
+    Client created(device_type());
+    watch_forks();
+    return created;
+  });
+  the_client = &storage.get_stored();
+  return *the_client;
+}
+
+std::string device_type() {
+  if (const Client* existing = the_client) return existing->type;
+  const char* variable = std::getenv("PJRT_DEVICE");
+  std::string type = variable == nullptr || *variable == 0 ? "CPU" : variable;
+  for (char& c : type) c = static_cast<char>(std::toupper(static_cast<unsigned char>(c)));
+  return type;
+}
+
+void start() {
+  if (!started()) with_python("start", [] { client(); });
+}
+
+bool started() { return the_client != nullptr; }
+
+const Devices& devices() {
+  start();
+  return the_client.load()->devices;
+}
+
+void use_spmd() { spmd_mode = true; }
+bool is_spmd() { return spmd_mode; }
+bool partitioned() { return spmd_mode && devices().count() > 1; }
+
+void register_ffi_handler(const std::string& target, void* handler) {
+  with_python("register an FFI handler",
+              [&] { jaxlib("_jax").attr("register_custom_call_target")(target, py::capsule(handler), "Host", 1); });
+}
+
+}  // namespace lazuli::runtime

@@ -1,0 +1,79 @@
+// This folder is the one adapter to jaxlib, whose client API is private and moves between versions.
+#pragma once
+
+#include <pybind11/numpy.h>
+#include <pybind11/stl.h>
+
+#include "runtime/executable.h"
+#include "runtime/python_object.h"
+
+namespace lazuli::runtime {
+
+namespace py = pybind11;
+using py::literals::operator""_a;
+
+/// Throws XLA's error as ours, in words that name the cause if that lies with another process.
+[[noreturn]] void fail(const char* doing, const py::error_already_set& error);
+
+/// Runs `function` with the GIL. Python's errors become plain C++ ones, which can be kept and dropped without it.
+template <typename Function>
+auto with_python(const char* doing, Function function) {
+  refuse_if_forked();
+  py::gil_scoped_acquire gil;
+  PythonObject::release_dropped();
+  try {
+    return function();
+  } catch (py::error_already_set& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    fail(doing, error);
+  }
+}
+
+// The rest needs the GIL.
+
+py::module_ jaxlib(const std::string& name);
+
+struct Client {
+  explicit Client(std::string device_type);
+
+  py::object abstract_value(const hlo::Type& of) const;
+  /// jaxlib's sharding for an array on all the devices, or with null for one on this process's first.
+  py::object array_sharding(const hlo::Sharding* sharding) const;
+
+  std::string type;
+  py::module_ xla = jaxlib("xla_client");
+  py::object record = py::module_::import("types").attr("SimpleNamespace");
+  py::object client, coordinator;
+  py::list all_devices, local_devices;
+  Devices devices;
+  py::object device, whole;  // This process's first device, and the sharding of an array on it.
+};
+
+const Client& client();
+
+class Buffer {
+ public:
+  /// `array` is a NumPy array on the host, and otherwise jaxlib's.
+  enum class Place : uint8_t { Host, OneDevice, AllDevices };
+
+  Buffer(py::object array, hlo::Type type, Place place, const hlo::Sharding* sharding = hlo::Sharding::unmarked());
+  ~Buffer() { give_up(); }
+  Buffer(const Buffer&) = delete;
+  Buffer& operator=(const Buffer&) = delete;
+
+  /// Stops counting the bytes, which a run has taken over.
+  void give_up() const;
+
+  PythonObject array;
+  hlo::Type type;
+  Place place;
+  const hlo::Sharding* sharding;
+
+ private:
+  mutable int64_t counted_;
+};
+
+/// The same value on this process's first device.
+BufferPtr on_one_device(const BufferPtr& buffer);
+
+}  // namespace lazuli::runtime

@@ -1,0 +1,179 @@
+// Compiles programs, or loads them from the disk cache, and runs them.
+#include <algorithm>
+
+#include "runtime/block_cache.h"
+#include "runtime/disk_cache.h"
+#include "runtime/host.h"
+#include "runtime/jaxlib/client.h"
+
+namespace lazuli::runtime {
+namespace {
+
+py::list compile_options(const Client& c) {
+  py::list overrides;
+  overrides.append(py::make_tuple("xla_allow_excess_precision", false));  // Round each bf16 result, as eager does.
+  if (c.type == "CPU") {
+    // This pass would drop the barriers that keep recomputation apart from the forward pass.
+    overrides.append(py::make_tuple("xla_disable_hlo_passes", "cse_barrier_expander"));
+    // The older code generator compiles twice as fast, runs no slower, and is the one that heeds the vector width.
+    overrides.append(py::make_tuple("xla_cpu_use_fusion_emitters", false));
+#ifdef __x86_64__
+    // Without the instructions, XLA's 512-bit maths routines can crash.
+    if (__builtin_cpu_supports("avx512f")) overrides.append(py::make_tuple("xla_cpu_prefer_vector_width", 512));
+#endif
+  }
+  return overrides;
+}
+
+py::list devices_of(const Client& c, const Placement& placement) {
+  if (placement.partitioned) return c.all_devices;
+  py::list chosen;
+  if (placement.replicas.empty()) chosen.append(c.device);
+  for (int64_t rank : placement.replicas) {
+    auto first = std::ranges::find(c.devices.processes, rank);
+    if (first == c.devices.processes.end()) throw Error(hlo::str("the process of rank ", rank, " has no device"));
+    chosen.append(c.all_devices[first - c.devices.processes.begin()]);
+  }
+  return chosen;
+}
+
+// A row for each replica, and a column for each partition.
+py::object device_ids(const Client& c, const Placement& placement) {
+  py::list ids;
+  for (py::handle device : devices_of(c, placement)) ids.append(device.attr("id"));
+  py::object column = py::module_::import("numpy").attr("array")(ids).attr("reshape")(-1, 1);
+  return placement.partitioned ? column.attr("T") : column;
+}
+
+py::object options_for(const Client& c, const Placement& placement) {
+  py::object options = c.xla.attr("CompileOptions")();
+  options.attr("env_option_overrides") = compile_options(c);
+  py::object ids = device_ids(c, placement);
+  py::object build = options.attr("executable_build_options");
+  build.attr("num_replicas") = ids.attr("shape")[py::int_(0)];
+  build.attr("num_partitions") = ids.attr("shape")[py::int_(1)];
+  build.attr("device_assignment") = c.xla.attr("DeviceAssignment").attr("create")(ids);
+  build.attr("use_spmd_partitioning") = placement.partitioned;
+  build.attr("use_shardy_partitioner") = placement.partitioned;
+  return options;
+}
+
+// All that a compiled program depends on. A kernel is only a call in the module's text, and is bound when it runs.
+std::string cache_key(const Client& c, const std::string& stablehlo, const Placement& placement) {
+  const char* flags = std::getenv("XLA_FLAGS");
+  py::tuple facts =
+      py::make_tuple(py::module_::import("torch_xla").attr("__version__"), jaxlib("version").attr("__version__"),
+                     c.type, c.client.attr("platform_version"), c.device.attr("device_kind"),
+                     py::bytes(describe_processor()), compile_options(c), py::bytes(flags == nullptr ? "" : flags),
+ device_ids(c, placement).attr("tolist")());
+  return std::string(py::repr(facts)) + stablehlo;
+}
+
+// Nothing if XLA or the plugin refuses.
+template <typename Function>
+std::optional<py::object> attempt(Function function) {
+  try {
+    return function();
+  } catch (py::error_already_set& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    return std::nullopt;
+  }
+}
+
+std::pair<py::object, Executable::Origin> load_or_compile(const Client& c, const std::string& stablehlo, const Placement& placement) {
+  using enum Executable::Origin;
+  py::object options = options_for(c, placement);
+  py::object devices = c.xla.attr("DeviceList")(py::tuple(devices_of(c, placement)));
+  std::shared_ptr<const DiskCache> cache = disk_cache();
+  std::string key = cache ? cache_key(c, stablehlo, placement) : "";
+  if (std::optional<std::string> stored = cache ? cache->load(key) : std::nullopt) {
+    auto load = [&] { return c.client.attr("deserialize_executable")(py::bytes(*stored), devices, options); };
+    if (std::optional<py::object> loaded = attempt(load)) return {*loaded, Loaded};
+  }
+  py::object compiled = c.client.attr("compile_and_load")(stablehlo, devices, options);
+  if (!cache || cache->read_only()) return {compiled, cache ? Missed : Compiled};
+  std::optional<py::object> bytes = attempt([&] { return c.client.attr("serialize_executable")(compiled); });
+  return {compiled, bytes && cache->store(key, bytes->cast<std::string>()) ? Missed : MissedAndNotStored};
+}
+
+std::string text_of(py::handle loaded) { return loaded.attr("get_hlo_text")().cast<std::string>(); }
+
+bool communicates(const std::string& hlo) {
+  auto has = [&](const char* op) { return hlo.find(op) != std::string::npos; };
+  return std::ranges::any_of(std::array{" all-", " reduce-scatter", " collective-"}, has);
+}
+
+}  // namespace
+
+struct Executable::State {
+  PythonObject loaded, execute, handlers;
+  std::vector<hlo::Type> results;
+  Placement placement;
+  Memory memory;
+  Origin origin;
+  /// Stands for the program, if all processes must run it together.
+  std::optional<size_t> digest;
+};
+
+Executable::Executable(const std::string& stablehlo, const std::vector<hlo::Type>& results,
+                       const Placement& placement) {
+  state_ = with_python("compile a graph", [&] {
+    const Client& c = client();
+    auto [loaded, origin] = load_or_compile(c, stablehlo, placement);
+
+    py::list handlers;
+    for (size_t i = 0; i < results.size(); ++i) {
+      const hlo::Sharding* sharding = placement.partitioned ? placement.results[i] : nullptr;
+      hlo::Type stored = sharding != nullptr ? sharding->padded_type(results[i]) : results[i];
+      handlers.append(
+          c.xla.attr("array_result_handler")(c.abstract_value(stored), c.array_sharding(sharding), true, true));
+    }
+    Memory memory;
+    try {
+      py::object statistics = loaded.attr("get_compiled_memory_stats")();
+      auto bytes = [&](const char* name) { return statistics.attr(name).cast<int64_t>(); };
+      memory = {bytes("argument_size_in_bytes"),
+                bytes("temp_size_in_bytes") + bytes("output_size_in_bytes") - bytes("alias_size_in_bytes")};
+    } catch (py::error_already_set&) {
+      if (c.type == "CPU") throw;  // A plugin need not know.
+    }
+    bool joint = placement.partitioned && std::ssize(c.devices.local) < c.devices.count() && communicates(text_of(loaded));
+    return std::unique_ptr<State>(new State{PythonObject(loaded), PythonObject(loaded.attr("execute_sharded")),
+                                            PythonObject(handlers), results, placement, memory, origin,
+                                            joint ? std::optional(std::hash<std::string>()(stablehlo)) : std::nullopt});
+  });
+}
+
+Executable::~Executable() = default;
+
+Executable::Memory Executable::memory() const { return state_->memory; }
+Executable::Origin Executable::origin() const { return state_->origin; }
+
+std::string Executable::text() const {
+  return with_python("print a program", [&] { return text_of(state_->loaded.get()); });
+}
+
+std::vector<BufferPtr> Executable::execute(std::span<const BufferPtr> arguments, std::span<const int> donated) const {
+  age_cached_blocks();
+  return with_python("run a graph", [&] {
+    const Placement& placement = state_->placement;
+    // Different programs would exchange the wrong data, or abort.
+    if (state_->digest) py::module_::import("torch_xla._peers").attr("agree_on_program")(*state_->digest);
+    py::list arrays(arguments.size());
+    for (size_t i = 0; i < arguments.size(); ++i) {
+      arrays[i] = (placement.partitioned ? place(arguments[i]) : on_one_device(arguments[i]))->array.get();
+    }
+    for (int position : donated) arguments[position]->give_up();
+    py::list outputs = state_->execute.get()(arrays).attr("consume_with_handlers")(state_->handlers.get());
+    std::vector<BufferPtr> buffers;
+    buffers.reserve(outputs.size());
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      buffers.push_back(std::make_shared<const Buffer>(
+          outputs[i], state_->results[i], placement.partitioned ? Buffer::Place::AllDevices : Buffer::Place::OneDevice,
+          placement.partitioned ? placement.results[i] : hlo::Sharding::unmarked()));
+    }
+    return buffers;
+  });
+}
+
+}  // namespace lazuli::runtime

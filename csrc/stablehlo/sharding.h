@@ -1,0 +1,72 @@
+// How a tensor is spread over the devices. Meshes and shardings are made once and never freed, so equal ones have one
+// address. A device is its position among all the devices of all processes.
+#pragma once
+
+#include "stablehlo/type.h"
+
+namespace lazuli::hlo {
+
+/// The devices as a grid whose sides are primes. Users' meshes of shapes (4,), (4, 1) and (2, 2) are then one mesh,
+/// which matters because Shardy propagates nothing from one mesh to another.
+struct Mesh {
+  /// `devices` is in row-major order. Each axis of `shape` becomes as many as it has prime factors.
+  static const Mesh* of(const Ints& shape, const Ints& devices);
+
+  Ints sizes, devices;
+  std::string symbol;
+};
+
+/// The part of a tensor that one device holds.
+struct Tile {
+  Ints starts, sizes;
+};
+
+/// Where a size does not divide, all shards are as large as the first, and the last ones are padded.
+class Sharding {
+ public:
+  /// `dims` has the axes of `mesh` that split each dimension, outermost first.
+  static const Sharding* of(const Mesh* mesh, const std::vector<Ints>& dims);
+  /// The same, with the axes of a mesh as its user shaped it.
+  static const Sharding* of(const Ints& mesh_shape, const Ints& devices, const std::vector<Ints>& dims);
+  /// Whole on each device, without having been asked to be.
+  static const Sharding* unmarked();
+  /// Each device has a value of its own, which the program treats as the whole tensor.
+  static const Sharding* manual();
+  /// From the text of an `sdy.sharding` attribute; `unmarked` if that splits nothing.
+  static const Sharding* parse(std::string_view attribute);
+
+  /// Null for `unmarked` and `manual`.
+  const Mesh* mesh() const { return mesh_; }
+  const Ints& axes(int64_t dim) const;
+  /// Into how many parts a dimension is split.
+  int64_t ways(int64_t dim) const;
+  bool is_split() const;
+  /// Whether the devices' values may differ.
+  bool varies() const { return is_split() || this == manual(); }
+
+  Type shard_type(Type whole) const;
+  Type padded_type(Type whole) const;
+  Tile tile(const Type& whole, int64_t device) const;
+
+  /// `<@mesh, [{"a0"}, {}]>`
+  std::string sdy(int64_t rank) const;
+  /// `{devices=[2,1]0,1}`; empty for `unmarked`.
+  std::string hlo() const;
+
+ private:
+  Sharding(const Mesh* mesh, std::vector<Ints> dims) : mesh_(mesh), dims_(std::move(dims)) {}
+  /// Which of the parts of each dimension a device has.
+  Ints parts(int64_t device) const;
+
+  const Mesh* mesh_;
+  std::vector<Ints> dims_;
+};
+
+using Shardings = std::vector<const Sharding*>;
+
+/// `{"a0", "a1"}`
+std::string axis_names(const Ints& axes);
+/// The `sdy.mesh` ops for the meshes that `text` mentions.
+std::string declare_meshes(std::string_view text);
+
+}  // namespace lazuli::hlo

@@ -1,0 +1,155 @@
+"""Joins the other processes of the job, exchanges small messages with them, and says why that failed."""
+
+import contextlib
+import os
+import select
+import socket
+import subprocess
+import sys
+import threading
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from torch_xla import _store, _world
+
+
+@dataclass(frozen=True)
+class Peers:
+    """What XLA's client needs to know, and this process's connections."""
+
+    rank: int
+    size: int
+    host: str
+    coordinator_host: str
+    coordinator: str
+    threads: int
+    group: "dist.ProcessGroupGloo"
+    lifeline: int  # A bare descriptor, so that it stays open until the process has gone.
+
+
+_lock = threading.Lock()
+_joined: Peers | None = None
+_news = b""
+
+
+def gloo_group(store: dist.Store, rank: int, size: int, timeout: timedelta) -> "dist.ProcessGroupGloo":
+    """Return a group for CPU tensors. PyTorch's own would listen on the address of the host's name."""
+    options = dist.ProcessGroupGloo._Options()
+    options._devices = [dist.ProcessGroupGloo.create_device(hostname=_store.own_address())]
+    options._timeout = timeout
+    with explained():
+        return dist.ProcessGroupGloo(store, rank, size, options)  # type: ignore[arg-type]
+
+
+def _start_coordinator(host: str) -> bytes:
+    program = os.path.join(os.path.dirname(__file__), "_coordinator.py")
+    with _store.listen(host) as listener, warnings.catch_warnings(action="ignore", category=ResourceWarning):
+        subprocess.Popen(
+            [sys.executable, "-P", program, *map(str, (listener.fileno(), _world.size(), _world.timeout()))],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            pass_fds=[listener.fileno()],
+            start_new_session=True,  # Signals to the job must not end it before the ranks.
+        )
+        return f"{host} {listener.getsockname()[1]}".encode()
+
+
+def join() -> Peers | None:
+    """Wait for the job's other processes, if it has any. The runtime calls this as it starts."""
+    global _joined
+    _world.is_spmd()
+    rank, size = _world.rank(), _world.size()
+    if size == 1 or _joined is not None:
+        return _joined
+    host = _store.own_address()
+    _store.meet(range(size), "to start the xla device")
+    group = gloo_group(dist.PrefixStore("peers", _store.store()), rank, size, timedelta(seconds=_world.timeout()))
+    coordinator_host, port = _gather(group, 0, _start_coordinator(host) if rank == 0 else b"")[0].decode().split()
+    lifeline = socket.create_connection((coordinator_host, int(port)), _world.timeout())
+    lifeline.sendall(f"{rank}\n".encode())
+    with lifeline.makefile("rb", buffering=0) as lines:
+        address = lines.readline().decode().strip()
+    if not address:
+        raise RuntimeError("XLA's coordination service, which rank 0 starts, has failed")
+    _gather(group, 0, b"")  # XLA would abort if a rank did not follow.
+    _joined = Peers(rank, size, host, coordinator_host, address, torch.get_num_threads(), group, lifeline.detach())
+    return _joined
+
+
+def has_joined() -> bool:
+    """Return whether this process is connected to others."""
+    return _joined is not None
+
+
+def _gather(group: "dist.ProcessGroupGloo", program: int, payload: bytes) -> list[bytes]:
+    def all_gather(tensor: torch.Tensor) -> list[torch.Tensor]:
+        parts = [torch.empty_like(tensor) for _ in range(group.size())]
+        with explained():
+            group.allgather([parts], [tensor]).wait()  # type: ignore[attr-defined]
+        return parts
+
+    headers = [part.tolist() for part in all_gather(torch.tensor([program, len(payload)], device="cpu"))]
+    if others := [rank for rank, header in enumerate(headers) if header[0] != program]:
+        raise RuntimeError(
+            f"rank {group.rank()} and {_store.describe(others)} are at different points of the program. Under SPMD all "
+            "processes must record the same work, and sync and read tensors at the same points"
+        )
+    longest = max(length for _, length in headers)
+    if longest == 0:
+        return [b""] * len(headers)
+    parts = all_gather(torch.frombuffer(bytearray(payload.ljust(longest)), dtype=torch.uint8))
+    return [part.numpy()[:length].tobytes() for part, (_, length) in zip(parts, headers, strict=True)]
+
+
+def exchange(payload: bytes, program: int = 0) -> list[bytes]:
+    """Wait for all processes, and return their payloads. The runtime has started."""
+    if _joined is None:
+        return [payload]
+    with _lock:
+        return _gather(_joined.group, program, payload)
+
+
+def agree_on_program(digest: int) -> None:
+    """Wait until all processes are about to run this program. The runtime calls this."""
+    exchange(b"", digest >> 1 | 1)
+
+
+def _ended_ranks() -> list[int]:
+    global _news
+    if _joined is not None:
+        waiting = select.poll()
+        waiting.register(_joined.lifeline, select.POLLIN)
+        with contextlib.suppress(OSError):
+            _news += os.read(_joined.lifeline, 1 << 16) if waiting.poll(0 if _news else 500) else b""
+    return [int(rank) for rank in _news.split()]
+
+
+def explain(error: BaseException) -> str:
+    """Return the error's text, after its cause if that lies with another process."""
+    text = str(error)
+    if "gloo" not in text.lower():
+        return text
+    if any(sign in text.lower() for sign in ("timed out", "timeout")):
+        ended = f" ({_store.describe(ranks)} ended)" if (ranks := _ended_ranks()) else ""
+        return f"a peer did not join a collective within the time-out, {_world.TIMEOUT}={_world.timeout()}{ended}: {text}"
+    if any(sign in text for sign in ("by peer", "Socket closed", "Broken pipe", "Connection refused")):
+        who = _store.describe(ranks) if (ranks := _ended_ranks()) else "its connection"
+        return f"a peer has died or left the job ({who} ended): {text}"
+    return text
+
+
+@contextlib.contextmanager
+def explained() -> Iterator[None]:
+    """Put the cause before an error that gloo raises in the block."""
+    try:
+        yield
+    except RuntimeError as error:
+        if (text := explain(error)) == str(error):
+            raise
+        raise RuntimeError(text) from None

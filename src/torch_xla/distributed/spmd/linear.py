@@ -1,0 +1,28 @@
+"""The Linear that keeps its input's leading dimensions. On this backend `F.linear` is that Linear already."""
+
+from typing import TypeVar
+
+import torch
+
+_Module = TypeVar("_Module", bound=torch.nn.Module)
+
+
+class XLAPatchedLinear:
+    """A linear map as one N-d `dot_general`, with one more for each gradient. It follows autocast."""
+
+    @staticmethod
+    def apply(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        """Contract the last axis of `input` with the second of `weight`, and add `bias`."""
+        return torch.nn.functional.linear(input, weight, bias)
+
+
+def xla_patched_nn_linear_forward(m: torch.nn.Linear, input: torch.Tensor) -> torch.Tensor:
+    """Apply the layer `m` through `XLAPatchedLinear`."""
+    return XLAPatchedLinear.apply(input, m.weight, m.bias)
+
+
+def apply_xla_patch_to_nn_linear(module: _Module) -> _Module:
+    """Return `module`, whose Linear layers need no change to compute what `XLAPatchedLinear` does."""
+    if not isinstance(module, torch.nn.Module):
+        raise TypeError(f"apply_xla_patch_to_nn_linear(): expected a Module, got {type(module).__name__}")
+    return module

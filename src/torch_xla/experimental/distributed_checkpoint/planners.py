@@ -1,0 +1,103 @@
+"""Planners with which each process writes and reads only the shards of its own devices."""
+
+import collections
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.distributed.checkpoint import DefaultLoadPlanner, DefaultSavePlanner
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.planner import LoadPlan, ReadItem, TensorWriteData, WriteItem, WriteItemType
+
+from torch_xla import _XLAC
+from torch_xla._nested import map_tensors, materialize
+
+
+class _HostShards(Tensor):
+    """Stands for an xla tensor, and holds this process's parts of it on the CPU. DCP knows the three dunder methods."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    sharding: _XLAC.Sharding
+    corners: list[tuple[int, ...]]  # For each local device. Several may hold one part.
+    parts: dict[tuple[int, ...], Tensor]
+
+    @classmethod
+    def of(cls, tensor: Tensor, download: bool) -> Self:
+        self = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta").as_subclass(cls)
+        self.sharding = _XLAC.settled_sharding(tensor)
+        if self.sharding.hlo() == "{manual}":
+            raise ValueError("a checkpoint cannot hold a tensor in manual sharding: call disable_manual_sharding")
+        self.corners, self.parts = [], {}
+        tiles = self.sharding.tiles(tensor.shape)
+        for n, device in enumerate(_XLAC.local_devices()[: None if _XLAC.is_spmd() else 1]):
+            self.corners.append(corner := tuple(tiles[device][0]))
+            if corner not in self.parts:
+                self.parts[corner] = (
+                    _XLAC.download_shard(tensor, n)
+                    if download
+                    else torch.empty(tiles[device][1], dtype=tensor.dtype, device="cpu")
+                )
+        return self
+
+    def upload(self) -> Tensor:
+        return _XLAC.from_shards([self.parts[corner] for corner in self.corners], self.shape, self.sharding)
+
+    def __create_chunk_list__(self) -> list[ChunkStorageMetadata]:
+        parts = [(corner, part) for corner, part in self.parts.items() if part.numel() > 0 or self.numel() == 0]
+        return [ChunkStorageMetadata(torch.Size(corner), part.shape) for corner, part in parts]
+
+    def __create_write_items__(self, name: str, _: object) -> list[WriteItem]:
+        return [
+            WriteItem(
+                MetadataIndex(name, chunk.offsets),
+                WriteItemType.SHARD,
+                tensor_data=TensorWriteData(chunk, TensorProperties(self.dtype), self.shape),
+            )
+            for chunk in self.__create_chunk_list__()
+        ]
+
+    def __get_tensor_shard__(self, index: MetadataIndex) -> Tensor:
+        return self.parts[tuple(index.offset or ())]
+
+
+def with_host_shards(state: Any, download: bool = True) -> Any:
+    """Return a copy of `state` in which this process's shards stand for each xla tensor."""
+    materialize(state)
+    return map_tensors(lambda tensor: _HostShards.of(tensor, download) if tensor.device.type == "xla" else tensor, state)
+
+
+class SPMDSavePlanner(DefaultSavePlanner):
+    """For `torch.distributed.checkpoint.save`. A part that several devices hold is written once."""
+
+    def set_up_planner(self, *args: Any, **kwargs: Any) -> None:
+        """Copy this process's shards to the host."""
+        super().set_up_planner(*args, **kwargs)
+        self.state_dict = with_host_shards(self.state_dict)
+
+
+class SPMDLoadPlanner(DefaultLoadPlanner):
+    """For `torch.distributed.checkpoint.load`. Each tensor is filled in place, and keeps the sharding that it has."""
+
+    def set_up_planner(self, *args: Any, **kwargs: Any) -> None:
+        """Make room on the host for this process's shards."""
+        super().set_up_planner(*args, **kwargs)
+        self._targets = self.state_dict
+        self.state_dict = with_host_shards(self.state_dict, download=False)
+
+    def finish_plan(self, new_plan: LoadPlan) -> LoadPlan:
+        """Count the reads that each tensor needs."""
+        self._missing = collections.Counter(item.dest_index.fqn for item in new_plan.items)
+        return new_plan
+
+    def load_bytes(self, read_item: ReadItem, value: Any) -> None:
+        """Load a value that is no tensor."""
+        super().load_bytes(read_item, value)
+        self._targets[read_item.dest_index.fqn] = self.state_dict[read_item.dest_index.fqn]
+
+    def commit_tensor(self, read_item: ReadItem, tensor: Tensor) -> None:
+        """Upload a tensor once all its shards have been read."""
+        name = read_item.dest_index.fqn
+        self._missing[name] -= 1
+        if self._missing[name] == 0 and isinstance(shards := self.state_dict[name], _HostShards):
+            self._targets[name].detach().copy_(shards.upload())
