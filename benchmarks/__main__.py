@@ -27,6 +27,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--peers", default="eager,inductor", help="the backends to compare it with (default: eager,inductor)")
     add("--autocast", action="store_true", help="run every backend under bfloat16 autocast")
     add("--threads", type=int, help="the number of cores to use (default: all)")
+    add("--processes", type=int, default=1, help="share the cores and the batch among this many, with DDP")
     add("--batch-multiplier", type=float, default=1, metavar="X", help="scale each workload's batch size")
     add("--rounds", type=int, default=9, help="the number of bursts for each backend (default: 9)")
     add("--burst", type=float, default=0.5, metavar="SECONDS", help="the length of a burst (default: 0.5)")
@@ -45,9 +46,11 @@ def parse_arguments() -> argparse.Namespace:
     args.backends = list(dict.fromkeys([args.backend, *peers]))
     if args.profile and (not args.backend.startswith("xla") or any(WORKLOADS[name].cache for name in args.workloads)):
         parser.error("--profile needs a training workload, and an xla backend")
-    for option in ("batch_multiplier", "rounds", "burst"):
+    for option in ("batch_multiplier", "rounds", "burst", "processes"):
         if not 0 < getattr(args, option) < math.inf:
             parser.error(f"--{option.replace('_', '-')} must be positive")
+    if args.processes > 1 and (args.profile or any(WORKLOADS[name].cache for name in args.workloads)):
+        parser.error("--processes needs a training workload, and no --profile")
     cores = len(os.sched_getaffinity(0))
     if args.threads is not None and not 1 <= args.threads <= cores:
         parser.error(f"--threads must be from 1 to {cores}, the number of cores here")
@@ -62,7 +65,8 @@ def limit_threads(count: int) -> None:
 
 
 def start(name: str, backend: str, args: argparse.Namespace) -> Worker:
-    return Worker(name=name, backend=backend, autocast=args.autocast, batch_multiplier=args.batch_multiplier)
+    settings = {"name": name, "backend": backend, "autocast": args.autocast, "batch_multiplier": args.batch_multiplier}
+    return Worker(args.processes, **settings)
 
 
 def measure(name: str, args: argparse.Namespace) -> report.Result:
@@ -101,6 +105,8 @@ def main() -> int:
     setting = f"{machine.cpu_name()}, {len(os.sched_getaffinity(0))} cores, torch {torch.__version__}, {precision}"
     if args.batch_multiplier != 1:
         setting += f", batches times {args.batch_multiplier:g}"
+    if args.processes > 1:
+        setting += f", DDP on {args.processes} processes"
     if args.memory:
         print(f"{setting}.\n\n{report.table([follow_memory(name, args) for name in args.workloads])}")
         return 0

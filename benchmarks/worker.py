@@ -1,4 +1,4 @@
-"""One backend in a process of its own. `Worker` starts the process and calls the methods of its `Session`."""
+"""One backend in processes of its own. `Worker` starts them, and calls the methods of their `Session`."""
 
 import contextlib
 import json
@@ -10,6 +10,9 @@ import tempfile
 import time
 from pathlib import Path
 from typing import Any
+
+import torch
+import torch.distributed as dist
 
 from benchmarks import machine
 from benchmarks.workloads import WORKLOADS, Generation, TrainingStep
@@ -32,12 +35,15 @@ class Session:
 
     def burst(self, seconds: float) -> float:
         """Run steps for about this long, and return their mean time."""
-        self._step()  # Untimed: another process has had the caches.
-        start, steps = time.perf_counter(), 0
-        while steps < 2 or time.perf_counter() - start < seconds:
+        start = time.perf_counter()
+        self._step()  # Not counted: another process has had the caches.
+        planned = torch.tensor(max(2, round(seconds / (time.perf_counter() - start))))
+        if dist.is_initialized():
+            dist.broadcast(planned, 0)
+        start, steps = time.perf_counter(), int(planned)
+        for _ in range(steps):
             self._step()
             self._recording.append(self._step.recording_seconds)
-            steps += 1
         return (time.perf_counter() - start) / steps
 
     def memory_after(self, steps: int) -> float:
@@ -59,49 +65,65 @@ class Session:
 
 
 class Worker:
-    """A context manager for the process. Between calls the process is idle."""
+    """A context manager for the processes, which are replicas if there are several. Between calls they are idle."""
 
-    def __init__(self, **settings: Any) -> None:
+    def __init__(self, processes: int, **settings: Any) -> None:
         self._label = f"{settings['name']} on {settings['backend']}"
-        self._cache = tempfile.TemporaryDirectory(prefix="inductor-cache-")
-        environment = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": self._cache.name}
+        self._folder = tempfile.TemporaryDirectory(prefix="benchmark-")
+        environment = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": self._folder.name}
         environment.pop("XLA_PERSISTENT_CACHE_PATH", None)  # Both compilers start cold.
         if not settings["backend"].startswith("xla"):  # The peers run as if this project were not installed.
             environment |= {"USE_TORCH_XLA": "0", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
-        self._process = subprocess.Popen(
-            [sys.executable, "-m", __name__, json.dumps(settings)],
-            cwd=Path(__file__).parent.parent,
-            env=environment,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-        )
+        environment |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(processes))
+        if processes > 1:
+            threads = str(max(torch.get_num_threads() // processes, 1))
+            environment |= {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads, "GLOO_SOCKET_IFNAME": "lo"}
+        self._processes = [
+            subprocess.Popen(
+                [sys.executable, "-m", __name__, json.dumps(settings), f"file://{self._folder.name}/store"],
+                cwd=Path(__file__).parent.parent,
+                env=environment | {"RANK": str(rank)},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                text=True,
+            )
+            for rank in range(processes)
+        ]
 
     def call(self, method: str, *args: Any) -> Any:
-        """Return the result of a method of `Session`."""
-        assert self._process.stdin
-        assert self._process.stdout
-        with contextlib.suppress(BrokenPipeError):
-            print(json.dumps([method, args]), file=self._process.stdin, flush=True)
-        reply = self._process.stdout.readline()
-        if not reply:
-            raise ChildProcessError(f"{self._label} ended with status {self._process.wait()}")
+        """Call a method of `Session` in each process, and return the first one's result."""
+        for process in self._processes:
+            with contextlib.suppress(BrokenPipeError):
+                print(json.dumps([method, args]), file=process.stdin, flush=True)
+        first, *_ = map(self._reply, self._processes)
+        return first
+
+    def _reply(self, process: "subprocess.Popen[str]") -> Any:
+        assert process.stdout
+        if not (reply := process.stdout.readline()):
+            raise ChildProcessError(f"{self._label} ended with status {process.wait()}")
         return json.loads(reply)
 
     def __enter__(self) -> "Worker":
         return self
 
     def __exit__(self, error_type: object, *_: object) -> None:
-        if error_type is not None:
-            self._process.terminate()
-        self._process.communicate()
-        self._cache.cleanup()
+        for process in self._processes:
+            if error_type is not None:
+                process.terminate()
+            process.communicate()
+        self._folder.cleanup()
 
 
 def _serve() -> None:
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # Whatever libraries print must not mix with the replies.
-    session = Session(**json.loads(sys.argv[1]))
+    settings, rank, size = json.loads(sys.argv[1]), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    if size > 1:
+        if on_xla := settings["backend"].startswith("xla"):
+            import torch_xla.distributed.xla_backend  # noqa: F401
+        dist.init_process_group("xla" if on_xla else "gloo", sys.argv[2], rank=rank, world_size=size)
+    session = Session(**settings)
     for line in sys.stdin:
         method, args = json.loads(line)
         result = getattr(session, method)(*args)

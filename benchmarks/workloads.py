@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 Batch = dict[str, torch.Tensor]
@@ -36,7 +37,8 @@ class MLP(nn.Module):
         return {"loss": nn.functional.cross_entropy(self.layers(features), labels)}
 
 
-def _model(class_name: str, **config: Any) -> nn.Module:
+def transformers_model(class_name: str, **config: Any) -> nn.Module:
+    """Return a model of transformers' with random weights."""
     import transformers  # Slow to import, and `mlp` doesn't need it.
 
     model_class = getattr(transformers, class_name)
@@ -62,7 +64,7 @@ def _mlp(size: int) -> tuple[nn.Module, Batch]:
 def _gpt2(size: int, layers: int = 4, width: int = 256, vocabulary: int = 8192) -> tuple[nn.Module, Batch]:
     shape = {"n_layer": layers, "n_embd": width, "n_head": width // 64, "vocab_size": vocabulary}
     no_dropout = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
-    model = _model("GPT2LMHeadModel", **shape, **no_dropout, use_cache=False, bos_token_id=0, eos_token_id=0)
+    model = transformers_model("GPT2LMHeadModel", **shape, **no_dropout, use_cache=False, bos_token_id=0, eos_token_id=0)
     return model, _text(size, 128, vocabulary)
 
 
@@ -77,26 +79,26 @@ _distilgpt2 = partial(_gpt2, layers=6, width=768, vocabulary=50257)
 
 def _llama(size: int) -> tuple[nn.Module, Batch]:
     shape = {**_ENCODER, "intermediate_size": 704, "num_key_value_heads": 2, "vocab_size": 8192}
-    return _model("LlamaForCausalLM", **shape, use_cache=False), _text(size, 512)
+    return transformers_model("LlamaForCausalLM", **shape, use_cache=False), _text(size, 512)
 
 
 def _bert(size: int) -> tuple[nn.Module, Batch]:
-    model = _model("BertForSequenceClassification", **_ENCODER, vocab_size=8192)
+    model = transformers_model("BertForSequenceClassification", **_ENCODER, vocab_size=8192)
     return model, {**_text(size, 128), "labels": torch.randint(2, (size,))}
 
 
 def _resnet(size: int) -> tuple[nn.Module, Batch]:
     shape = {"layer_type": "basic", "depths": [2, 2, 2, 2], "hidden_sizes": [64, 128, 256, 512]}
-    return _model("ResNetForImageClassification", **shape, num_labels=10), _images(size)
+    return transformers_model("ResNetForImageClassification", **shape, num_labels=10), _images(size)
 
 
 def _vit(size: int) -> tuple[nn.Module, Batch]:
-    return _model("ViTForImageClassification", **_ENCODER, image_size=64, patch_size=8, num_labels=10), _images(size)
+    return transformers_model("ViTForImageClassification", **_ENCODER, image_size=64, patch_size=8, num_labels=10), _images(size)
 
 
 def _t5(size: int) -> tuple[nn.Module, Batch]:
     shape = {"num_layers": 3, "d_model": 256, "d_ff": 1024, "d_kv": 64, "num_heads": 4, "vocab_size": 8192}
-    model = _model("T5ForConditionalGeneration", **shape, dropout_rate=0.0, use_cache=False, decoder_start_token_id=0)
+    model = transformers_model("T5ForConditionalGeneration", **shape, dropout_rate=0.0, use_cache=False, decoder_start_token_id=0)
     return model, {**_text(size, 128), "labels": torch.randint(8192, (size, 64))}
 
 
@@ -124,7 +126,10 @@ def build(name: str, batch_multiplier: float = 1) -> tuple[nn.Module, Batch]:
 
 
 class TrainingStep:
-    """Calling it runs one step to the end and returns the loss. The peers get fused AdamW, their fastest."""
+    """Calling it runs one step to the end and returns the loss. The peers get fused AdamW, their fastest.
+
+    In a process group, the model is wrapped in `DistributedDataParallel`, and each process has its part of the batch.
+    """
 
     def __init__(self, name: str, backend: str, autocast: bool = False, batch_multiplier: float = 1) -> None:
         on_xla = backend.startswith("xla")
@@ -139,6 +144,9 @@ class TrainingStep:
                 norms = {type(module) for module in model.modules() if "Norm" in type(module).__name__}
                 torch_xla.mark_composites(model, dict.fromkeys(norms, "benchmark.norm"))
         self.model = model.to(self.device)
+        if dist.is_initialized():
+            self.model = nn.parallel.DistributedDataParallel(self.model)
+            batch = {key: value.tensor_split(dist.get_world_size())[dist.get_rank()] for key, value in batch.items()}
         self.batch = {key: value.to(self.device) for key, value in batch.items()}
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-4, fused=None if on_xla else True)
         compiler = {"inductor": "inductor", "xla-compiled": "openxla"}.get(backend)

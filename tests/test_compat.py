@@ -56,15 +56,7 @@ assert not torch_xla._XLAC.runtime_started() and "jaxlib" not in sys.modules
 
 
 @pytest.mark.parametrize(
-    "path",
-    [
-        "core.functions.all_gather",
-        "core.xla_model.reduce_scatter",
-        "distributed.fsdp.XlaFullyShardedDataParallel",
-        "distributed.spmd.Mesh",
-        "distributed.spmd.xla_sharding.mark_sharding",
-        "runtime.use_spmd",
-    ],
+    "path", ["distributed.fsdp.XlaFullyShardedDataParallel", "distributed.fsdp.consolidate_sharded_model_checkpoints"]
 )
 def test_unsupported_names_import_and_raise_when_used(path):
     module_name, _, name = f"torch_xla.{path}".rpartition(".")

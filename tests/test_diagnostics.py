@@ -14,6 +14,7 @@ from torch import nn
 import torch_xla
 import torch_xla.debug.profiler as xp
 from tests.helpers import run_python
+from tests.scaling.jobs import free_port
 
 
 @pytest.fixture
@@ -142,13 +143,12 @@ def test_xlas_profiler_writes_traces_with_spans_and_ops(tmp_path):
         xp.stop_trace()
 
 
-def test_a_detached_trace_records_this_process_and_no_other(tmp_path, monkeypatch):
-    monkeypatch.setattr(xp._profiler(), "start_server", lambda port: object())  # The test opens no port.
-    xp.start_server(9012)
-    xp.trace_detached("localhost:9012", tmp_path, duration_ms=10).join()
+def test_a_detached_trace_records_this_process_and_no_other(tmp_path):
+    _server = xp.start_server(port := free_port())
+    xp.trace_detached(f"localhost:{port}", tmp_path, duration_ms=10).join()
     assert list(tmp_path.rglob("*.xplane.pb"))
     with pytest.raises(NotImplementedError, match="only this process"):
-        xp.trace_detached("localhost:9013", tmp_path)
+        xp.trace_detached(f"localhost:{port + 1}", tmp_path)
 
 
 @pytest.mark.slow

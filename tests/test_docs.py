@@ -1,14 +1,19 @@
 """The documentation's Python blocks run, and its links lead somewhere."""
 
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from tests.helpers import run_python
+from tests.scaling.jobs import TIME_LIMIT, free_port
 
 ROOT = Path(__file__).parent.parent
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
+SCALING = "docs/scaling.md"  # Each of its blocks is a program, whose first line is the command that runs it.
 
 
 def blocks(page):
@@ -16,10 +21,21 @@ def blocks(page):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)])
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page) and page != SCALING])
 def test_the_python_blocks_run(page, monkeypatch):
     monkeypatch.chdir(ROOT)
     assert run_python("\n".join([*blocks(page), "print('done')"])).stdout.endswith("done\n")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("program", blocks(SCALING), ids=lambda program: program.splitlines()[0].split()[-1])
+def test_the_scaling_examples_run_as_they_say(program, tmp_path):
+    command = program.splitlines()[0].removeprefix("# ").split()
+    (tmp_path / command[-1]).write_text(program)
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    settings = [f"PATH={path}", "PJRT_DEVICE=CPU", f"PET_MASTER_PORT={free_port()}"]
+    run = subprocess.run(["env", *settings, *command], cwd=tmp_path, capture_output=True, text=True, timeout=TIME_LIMIT)
+    assert run.returncode == 0, run.stderr
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -163,13 +163,13 @@ def test_a_users_kernel_sees_shards_where_it_says_that_it_can(split, at, seen):
 
 
 def test_a_backward_kernels_partial_gradients_are_summed_and_verified():
-    def backward(x, weight, grad):
+    def backward(grad, x, weight):
         assert x.shape == (1, 6, 8)
         return torch.ops.aten.gelu_backward(grad * weight, x), (grad * F.gelu(x)).sum((0, 1))
 
     inputs = [torch.randn(4, 6, 8, requires_grad=True), torch.randn(8, requires_grad=True)]
     on_device = [sharded(inputs[0], XY, _, _).requires_grad_(), sharded(inputs[1], _).requires_grad_()]
-    rule = "..._, _, ..._ -> ..._, _"
+    rule = "..._, ..._, _ -> ..._, _"
     with torch_xla.register_kernel("sharded.scale_backward", backward, split=rule), torch_xla.verify_kernels():
         met.clear_all()
         results = forward_and_backward(scale, on_device)
