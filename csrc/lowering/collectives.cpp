@@ -41,8 +41,9 @@ Region reduction(V x, std::string_view name) {
   Type element{x.dtype(), {}};
   bool logical = result_type().dtype == DType::Bool;
   return {{element, element}, [=](const Values& v) {
-            if (name == "max" || (logical && name == "sum")) return Values{max(v[0], v[1])};
-            if (name == "min") return Values{min(v[0], v[1])};
+            // A transport knows a reduction only if it is a single op, which `max` and `min` are not.
+            if (name == "max" || (logical && name == "sum")) return Values{binary("stablehlo.maximum", v[0], v[1])};
+            if (name == "min") return Values{binary("stablehlo.minimum", v[0], v[1])};
             return Values{name == "mul" ? v[0] * v[1] : v[0] + v[1]};
           }};
 }

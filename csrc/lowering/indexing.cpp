@@ -13,9 +13,11 @@ Ints leading_to(int64_t rank, int64_t count, int64_t to) {
   return concat(concat(range(count, count + to), range(0, count)), range(count + to, rank));
 }
 
-Values coordinates_along(int64_t dim, const Value& index) {
-  Values coordinates;
-  for (int64_t i = 0; i < index.rank(); ++i) coordinates.push_back(i == dim ? index : positions(index.shape(), i));
+Values coordinates_along(const Value& x, int64_t dim, const Value& index) {
+  Values coordinates(index.rank());
+  for (int64_t i = 0; i < index.rank(); ++i) {
+    if (i == dim || index.size(i) != x.size(i)) coordinates[i] = i == dim ? index : positions(index.shape(), i);
+  }
   return coordinates;
 }
 
@@ -40,11 +42,11 @@ Value add_slices(const Value& slices, int64_t dim, const Value& index, int64_t s
 }
 
 Value take_along(const Value& x, int64_t dim, const Value& index) {
-  return gather(x, range(0, x.rank()), coordinates_along(dim, index));
+  return gather(x, range(0, x.rank()), coordinates_along(x, dim, index));
 }
 
 Value put_along(const Value& x, int64_t dim, const Value& index, const Value& updates, const Combine& combine) {
-  return scatter(x, range(0, x.rank()), coordinates_along(dim, index), updates, combine);
+  return scatter(x, range(0, x.rank()), coordinates_along(x, dim, index), updates, combine);
 }
 
 Value checked(const Value& index, int64_t size) {
@@ -182,7 +184,7 @@ Write to_elements(Value x, int64_t dim, Value index, const Value& source) {
   Value updates = source.rank() == 0 || index.numel() == 0
                       ? broadcast_to(source.rank() == 0 ? source : constant(x.dtype(), 0), index.shape())
                       : slice(source, Ints(x.rank(), 0), index.shape(), Ints(x.rank(), 1));
-  return {range(0, x.rank()), coordinates_along(dim, index), updates};
+  return {range(0, x.rank()), coordinates_along(x, dim, index), updates};
 }
 
 LOWER("scatter.src scatter.value", [](const Value& x, int64_t dim, const Value& index, const Value& source) {

@@ -159,10 +159,13 @@ Values fractional_max_pool(const Value& x, const Ints& kernel, const Ints& outpu
 // Zeros, with `values` at `indices`.
 template <int N>
 Value unpool(const Value& values, const Value& indices, const Combine& combine) {
-  Ints rows = as_rows(values.shape(), N);
-  Value updates = reshape(widen(values), rows);
-  Value zeros = full({updates.dtype(), as_rows(result_type().shape, N)}, 0);
-  return reshape(put_along(zeros, 1, reshape(indices, rows), updates, combine), result_type().shape);
+  int64_t dim = values.rank() - N;
+  auto flat = [&](const Value& x) {
+    return reshape(x, concat(pick(x.shape(), range(0, dim)), {product(trailing(x.shape(), N))}));
+  };
+  Value updates = flat(widen(values));
+  Value zeros = flat(full({updates.dtype(), result_type().shape}, 0));
+  return reshape(put_along(zeros, dim, flat(indices), updates, combine), result_type().shape);
 }
 
 template <int N>

@@ -8,18 +8,32 @@
 namespace lazuli::hlo {
 namespace {
 
-// The index operand of gather and scatter: one coordinate per dimension along a new last one.
-Value index_vectors(const Values& indices) {
-  Values coordinates;
-  for (const Value& index : indices) coordinates.push_back(convert(index, DType::I64));
-  coordinates = broadcast_all(coordinates);
-  return stack(coordinates, coordinates.at(0).rank());
-}
-
 Ints sorted(Ints values) {
   std::ranges::sort(values);
   return values;
 }
+
+// How gather and scatter find their elements.
+struct Addresses {
+  Addresses(const Ints& dims, const Values& indices) {
+    Values coordinates;
+    for (size_t i = 0; i < dims.size(); ++i) {
+      (indices.at(i).defined() ? indexed : aligned).push_back(dims[i]);
+      if (indices[i].defined()) coordinates.push_back(convert(indices[i], DType::I64));
+    }
+    coordinates = broadcast_all(coordinates);
+    rank = coordinates.at(0).rank();
+    vectors = stack(coordinates, rank);
+  }
+
+  std::string batching(const char* of_operand, const char* of_indices) const {
+    return aligned.empty() ? "" : str(", ", of_operand, " = ", list(aligned), ", ", of_indices, " = ", list(aligned));
+  }
+
+  Ints indexed, aligned;
+  int64_t rank;   // Of the indices.
+  Value vectors;  // One coordinate for each indexed dimension, along a new last one.
+};
 
 }  // namespace
 
@@ -163,28 +177,29 @@ Value reverse(const Value& x, const Ints& dims) {
 }
 
 Value gather(const Value& x, const Ints& dims, const Values& indices) {
-  Value vectors = index_vectors(indices);
-  int64_t batch = vectors.rank() - 1;
-  Type result{x.dtype(), concat(pick(vectors.shape(), range(0, batch)), pick(x.shape(), other_dims(x.rank(), dims)))};
+  Addresses at(dims, indices);
+  Ints shape = concat(pick(at.vectors.shape(), range(0, at.rank)), pick(x.shape(), other_dims(x.rank(), dims)));
+  Type result{x.dtype(), shape};
   if (x.numel() == 0 || result.numel() == 0) return full(result, 0);
   Ints sizes = x.shape();
   for (int64_t dim : dims) sizes.at(dim) = 1;
-  return emit("stablehlo.gather", {x, vectors}, result,
-              str("dimension_numbers = #stablehlo.gather<offset_dims = ", list(range(batch, result.rank())),
-                  ", collapsed_slice_dims = ", list(sorted(dims)), ", start_index_map = ", list(dims),
-                  ", index_vector_dim = ", batch, ">, slice_sizes = ", array(sizes)));
+  return emit("stablehlo.gather", {x, at.vectors}, result,
+              str("dimension_numbers = #stablehlo.gather<offset_dims = ", list(range(at.rank, result.rank())),
+                  ", collapsed_slice_dims = ", list(sorted(at.indexed)),
+                  at.batching("operand_batching_dims", "start_indices_batching_dims"), ", start_index_map = ",
+                  list(at.indexed), ", index_vector_dim = ", at.rank, ">, slice_sizes = ", array(sizes)));
 }
 
 Value scatter(const Value& x, const Ints& dims, const Values& indices, const Value& updates, const Combine& combine) {
   if (x.numel() == 0 || updates.numel() == 0) return x;
-  Value vectors = index_vectors(indices);
-  int64_t batch = vectors.rank() - 1;
+  Addresses at(dims, indices);
   Type element{x.dtype(), {}};
   Region body{{element, element}, [&](const Values& v) { return Values{combine ? combine(v[0], v[1]) : v[1]}; }};
-  return emit("stablehlo.scatter", {x, vectors, updates}, x.type(),
+  return emit("stablehlo.scatter", {x, at.vectors, updates}, x.type(),
               str("scatter_dimension_numbers = #stablehlo.scatter<update_window_dims = ",
-                  list(range(batch, updates.rank())), ", inserted_window_dims = ", list(sorted(dims)),
-                  ", scatter_dims_to_operand_dims = ", list(dims), ", index_vector_dim = ", batch, '>'),
+                  list(range(at.rank, updates.rank())), ", inserted_window_dims = ", list(sorted(at.indexed)),
+                  at.batching("input_batching_dims", "scatter_indices_batching_dims"),
+                  ", scatter_dims_to_operand_dims = ", list(at.indexed), ", index_vector_dim = ", at.rank, '>'),
               {body});
 }
 

@@ -37,7 +37,8 @@ Value pad(const Value& x, const Value& fill, const Ints& low, const Ints& high, 
 Value reverse(const Value& x, const Ints& dims);
 
 /// Reads `x` at `indices[k]` along `dims[k]`. The indices broadcast together, and are clamped into range. The result
-/// has their shape, followed by the other dimensions of `x`.
+/// has their shape, followed by the other dimensions of `x`. An undefined index aligns its dimension with the same one
+/// of the other indices, which must be as long; the partitioner can then split both without moving anything.
 Value gather(const Value& x, const Ints& dims, const Values& indices);
 
 using Combine = std::function<Value(const Value&, const Value&)>;

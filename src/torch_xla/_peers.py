@@ -70,14 +70,14 @@ def join() -> Peers | None:
     host = _store.own_address()
     _store.meet(range(size), "to start the xla device")
     group = gloo_group(dist.PrefixStore("peers", _store.store()), rank, size, timedelta(seconds=_world.timeout()))
-    coordinator_host, port = _gather(group, 0, _start_coordinator(host) if rank == 0 else b"")[0].decode().split()
+    coordinator_host, port = _gather(group, _start_coordinator(host) if rank == 0 else b"")[0].decode().split()
     lifeline = socket.create_connection((coordinator_host, int(port)), _world.timeout())
     lifeline.sendall(f"{rank}\n".encode())
     with lifeline.makefile("rb", buffering=0) as lines:
         address = lines.readline().decode().strip()
     if not address:
         raise RuntimeError("XLA's coordination service, which rank 0 starts, has failed")
-    _gather(group, 0, b"")  # XLA would abort if a rank did not follow.
+    _gather(group, b"")  # XLA would abort if a rank did not follow.
     _joined = Peers(rank, size, host, coordinator_host, address, torch.get_num_threads(), group, lifeline.detach())
     return _joined
 
@@ -87,37 +87,51 @@ def has_joined() -> bool:
     return _joined is not None
 
 
-def _gather(group: "dist.ProcessGroupGloo", program: int, payload: bytes) -> list[bytes]:
-    def all_gather(tensor: torch.Tensor) -> list[torch.Tensor]:
-        parts = [torch.empty_like(tensor) for _ in range(group.size())]
-        with explained():
-            group.allgather([parts], [tensor]).wait()  # type: ignore[attr-defined]
-        return parts
+def _all_gather(group: "dist.ProcessGroupGloo", tensor: torch.Tensor) -> list[torch.Tensor]:
+    parts = [torch.empty_like(tensor) for _ in range(group.size())]
+    with explained():
+        group.allgather([parts], [tensor]).wait()  # type: ignore[attr-defined]
+    return parts
 
-    headers = [part.tolist() for part in all_gather(torch.tensor([program, len(payload)], device="cpu"))]
-    if others := [rank for rank, header in enumerate(headers) if header[0] != program]:
+
+def _meet_at(group: "dist.ProcessGroupGloo", point: int, number: int) -> list[int]:
+    """Return each rank's number, once all have come to the same point of the program."""
+    headers = [part.tolist() for part in _all_gather(group, torch.tensor([point, number], device="cpu"))]
+    if others := [rank for rank, header in enumerate(headers) if header[0] != point]:
         raise RuntimeError(
             f"rank {group.rank()} and {_store.describe(others)} are at different points of the program. Under SPMD all "
             "processes must record the same work, and sync and read tensors at the same points"
         )
-    longest = max(length for _, length in headers)
-    if longest == 0:
-        return [b""] * len(headers)
-    parts = all_gather(torch.frombuffer(bytearray(payload.ljust(longest)), dtype=torch.uint8))
-    return [part.numpy()[:length].tobytes() for part, (_, length) in zip(parts, headers, strict=True)]
+    return [header[1] for header in headers]
 
 
-def exchange(payload: bytes, program: int = 0) -> list[bytes]:
+def _gather(group: "dist.ProcessGroupGloo", payload: bytes) -> list[bytes]:
+    lengths = _meet_at(group, 0, len(payload))
+    if max(lengths) == 0:
+        return [b""] * len(lengths)
+    parts = _all_gather(group, torch.frombuffer(bytearray(payload.ljust(max(lengths))), dtype=torch.uint8))
+    return [part.numpy()[:length].tobytes() for part, length in zip(parts, lengths, strict=True)]
+
+
+def exchange(payload: bytes) -> list[bytes]:
     """Wait for all processes, and return their payloads. The runtime has started."""
     if _joined is None:
         return [payload]
     with _lock:
-        return _gather(_joined.group, program, payload)
+        return _gather(_joined.group, payload)
 
 
-def agree_on_program(digest: int) -> None:
-    """Wait until all processes are about to run this program. The runtime calls this."""
-    exchange(b"", digest >> 1 | 1)
+def agree_on_program(program: int, uploads: int) -> None:
+    """Wait until all processes are about to run the program with this digest. The runtime calls this."""
+    assert _joined is not None
+    with _lock:
+        all_uploads = _meet_at(_joined.group, program >> 1 | 1, uploads >> 1)
+    if len(set(all_uploads)) > 1:
+        warnings.warn(
+            "the processes have uploaded different values, or drawn from different seeds, for what SPMD takes to be "
+            "one tensor, so results are wrong. Seed all processes alike, and load their own rows with minibatch=True",
+            stacklevel=2,
+        )
 
 
 def _ended_ranks() -> list[int]:

@@ -1,6 +1,7 @@
 """The end of a step: an explicit `sync`, or an optimizer's step in a program that never syncs."""
 
 import functools
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -27,11 +28,11 @@ _syncs_at_last_step: weakref.WeakKeyDictionary[torch.optim.Optimizer, int] = wea
 
 def outside_dynamo(function: Callable[P, R]) -> Callable[P, R]:
     """Make `torch.compile` break its graph at the function. Unlike `torch.compiler.disable`, this imports nothing."""
+    disabled = torch._disable_dynamo(function)  # Imports Dynamo at its first call.
 
     @functools.wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
-        chosen = torch.compiler.disable(function) if torch.compiler.is_dynamo_compiling() else function
-        return chosen(*args, **kwargs)
+        return (disabled if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
 
     return wrapper
 

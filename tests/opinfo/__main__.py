@@ -2,6 +2,7 @@
 
 import argparse
 import fnmatch
+import os
 import sys
 import time
 from pathlib import Path
@@ -22,8 +23,11 @@ def main():
     )
     parser.add_argument("--samples", type=int, help="the most samples per op and dtype (default: all)")
     parser.add_argument("--seed", type=int, default=0, help="chooses the samples and their values")
+    parser.add_argument("--sharded", action="store_true", help="split each input's first and last dimensions in two")
     parser.add_argument("--verbose", action="store_true", help="print every failure and fallback, listed or not")
     options = parser.parse_args()
+    if options.sharded:
+        os.environ.update(PJRT_DEVICE="CPU", CPU_NUM_DEVICES="4", XLA_USE_SPMD="1")
     for pattern in options.ops:
         if not fnmatch.filter(OPS, pattern):
             parser.error(f"no OpInfo matches {pattern!r}")
@@ -43,7 +47,7 @@ def main():
         start = time.monotonic()
 
     print(report.figures(results))
-    if not options.ops and options.dtypes == DTYPES:
+    if not options.ops and options.dtypes == DTYPES and not options.sharded:
         PAGE.write_text(report.page(results, options.samples, options.seed))
     return any(surprises(result) for result in results)
 

@@ -5,7 +5,9 @@ from torch.testing._internal.common_utils import noncontiguous_like
 from torch.testing._internal.opinfo.core import SampleInput
 from torch.utils._pytree import tree_leaves, tree_map
 
+import torch_xla.runtime as xr
 from tests.opinfo.exceptions import HOST_ARGUMENTS
+from tests.scaling.sharded import sharded
 
 
 def tensors(tree):
@@ -20,6 +22,12 @@ def transform(sample, function):
     """The sample with `function` applied to each leaf of its arguments."""
     first, args, kwargs = tree_map(function, arguments(sample), is_leaf=lambda x: isinstance(x, torch.Size))
     return SampleInput(first, args=args, kwargs=kwargs, output_process_fn_grad=sample.output_process_fn_grad)
+
+
+def sharded_if_spmd(x):
+    if x.device.type == "xla" and x.dim() > 0 and xr.is_spmd():
+        return sharded(x, *(["x", *[None] * (x.dim() - 2), "y"] if x.dim() > 1 else [("y", "x")]))
+    return x
 
 
 def copy_to(op, sample, device, widen=None):
@@ -42,7 +50,7 @@ def copy_to(op, sample, device, widen=None):
         if key not in storages:
             size = x.untyped_storage().nbytes() // x.element_size()
             whole = source if x.is_contiguous() and x.numel() == size else source.as_strided((size,), (1,), 0)
-            storages[key] = whole.to(device, dtype, copy=True)
+            storages[key] = sharded_if_spmd(whole.to(device, dtype, copy=True))
         view = storages[key].as_strided(x.shape, x.stride(), x.storage_offset())
         return view.detach().requires_grad_(x.requires_grad)
 

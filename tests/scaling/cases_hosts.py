@@ -17,6 +17,8 @@ import torch_xla.runtime as xr
 from tests.scaling.sharded import mesh, sharded, spec
 from torch_xla.experimental.distributed_checkpoint import CheckpointManager, SPMDLoadPlanner, SPMDSavePlanner
 
+pytestmark = pytest.mark.filterwarnings("error:the processes have uploaded")
+
 RANK = xr.process_index()
 SHARED = Path(os.environ["SHARED"])
 
@@ -42,10 +44,12 @@ def test_each_process_loads_its_own_rows():
         xm.send_cpu_data_to_device(batch[:4], "xla", xs.ShardingSpec(mesh(), ("y", None), minibatch=True))
 
 
-def test_random_numbers_are_one_tensors_whatever_each_process_was_seeded_with():
+def test_processes_that_disagree_on_a_tensor_are_warned():
+    with pytest.warns(UserWarning, match="uploaded different values"):
+        (sharded(torch.ones(4), "x") * torch.full((4,), RANK).to("xla")).sum().item()
     torch_xla.manual_seed(RANK)
-    drawn = torch.rand(8, device="xla")
-    assert len(set(xm.mesh_reduce("drawn", tuple(drawn.tolist()), list))) == 1
+    with pytest.warns(UserWarning, match="different seeds"):
+        torch.rand_like(sharded(torch.ones(4), "x")).add(sharded(torch.ones(4), "x")).sum().item()
 
 
 def test_different_programs_raise_and_do_not_hang():

@@ -6,7 +6,6 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import torch_xla
-import torch_xla.debug.metrics as met
 import torch_xla.distributed.spmd as xs
 from tests.helpers import composite_names, stablehlo
 from tests.scaling.sharded import collectives, largest_collective, sharded, spec
@@ -15,8 +14,8 @@ _ = None
 XY = ("x", "y")
 
 
-def kernels_used():
-    return {name.removeprefix("composite.") for name, _, by_kernel in torch_xla._XLAC.composite_calls() if by_kernel}
+def kernels_in(report):
+    return {use.name.removeprefix("composite.") for use in report if use.kernel}
 
 
 def forward_and_backward(function, inputs):
@@ -115,12 +114,11 @@ def test_a_kernel_runs_per_shard_or_not_at_all_and_gathers_nothing_more(name):
     gathered = {}
     for kernels in (False, True):
         on_device = [sharded(x, *at).requires_grad_(x.requires_grad) for x, (_, at) in zip(inputs, operands, strict=True)]
-        met.clear_all()
-        with torch_xla.builtin_kernels(kernels):
+        with torch_xla.builtin_kernels(kernels), torch_xla.composite_report() as report:
             results = forward_and_backward(function, on_device)
             gathered[kernels] = collectives().get("all-gather", 0)
         assert_close(results, forward_and_backward(function, inputs), check_device=False, rtol=1e-4, atol=1e-4)
-    assert kernel in kernels_used() if kernel else not kernels_used()
+    assert kernel in kernels_in(report) if kernel else not kernels_in(report)
     assert gathered[True] <= gathered[False]
 
 
@@ -170,21 +168,24 @@ def test_a_backward_kernels_partial_gradients_are_summed_and_verified():
     inputs = [torch.randn(4, 6, 8, requires_grad=True), torch.randn(8, requires_grad=True)]
     on_device = [sharded(inputs[0], XY, _, _).requires_grad_(), sharded(inputs[1], _).requires_grad_()]
     rule = "..._, ..._, _ -> ..._, _"
-    with torch_xla.register_kernel("sharded.scale_backward", backward, split=rule), torch_xla.verify_kernels():
-        met.clear_all()
+    with (
+        torch_xla.register_kernel("sharded.scale_backward", backward, split=rule),
+        torch_xla.verify_kernels(),
+        torch_xla.composite_report() as report,
+    ):
         results = forward_and_backward(scale, on_device)
-    assert "sharded.scale_backward" in kernels_used()
+    assert "sharded.scale_backward" in kernels_in(report)
     assert_close(results, forward_and_backward(scale, inputs), check_device=False)
 
 
 def test_kernels_inside_a_composite_run_per_shard():
     block = torch_xla.composite("sharded.block")(lambda x, w: F.linear(F.linear(x, w).relu(), w))
     inputs = [torch.randn(4, 32, 32, requires_grad=True), torch.randn(32, 32).mul(0.1).requires_grad_()]
-    met.clear_all()
-    results = forward_and_backward(block, [sharded(inputs[0], "x", "y", _).requires_grad_(), sharded(inputs[1], _, _).requires_grad_()])
-    assert set(collectives()) == {"all-reduce"}
-    torch_xla.sync()
-    assert {"linear", "linear_backward"} <= kernels_used()
+    on_device = [sharded(inputs[0], "x", "y", _).requires_grad_(), sharded(inputs[1], _, _).requires_grad_()]
+    with torch_xla.composite_report() as report:
+        results = forward_and_backward(block, on_device)
+        assert set(collectives()) == {"all-reduce"}
+    assert {"linear", "linear_backward"} <= kernels_in(report)
     assert_close(results, forward_and_backward(block, inputs), check_device=False, rtol=1e-4, atol=1e-4)
 
 

@@ -132,8 +132,8 @@ def test_the_c10d_collectives(device):
     same(after(dist.all_reduce, dist.ReduceOp.MAX), values.amax(0))
     same(after(dist.all_reduce, dist.ReduceOp.AVG), values.mean(0))
     same(after(dist.broadcast, 1), values[1])
-    same(after(dist.all_gather_into_tensor, own[0]), values[:, 0])
-    same(after(dist.reduce_scatter_tensor, own.flatten(), start=own[0]), values.sum(0)[RANK])
+    same(after(dist.all_gather_single, own[0]), values[:, 0])
+    same(after(dist.reduce_scatter_single, own.flatten(), start=own[0]), values.sum(0)[RANK])
     same(after(dist.all_to_all_single, own), values[:, RANK])
     same(after(dist.scatter, list(own) if RANK == 0 else None, start=own[0]), values[0, RANK])
     reduced = after(dist.reduce, 0)
@@ -253,7 +253,7 @@ def test_optimizer_step_averages_what_the_loader_feeds():
         (lambda x: xm.reduce_scatter("sum", x, 1.0, 0, SIZE), "a size that divides"),
         (lambda x: xm.collective_permute(x, [[0, 1], [1, 1]]), "no source or target twice"),
         (lambda x: xm.collective_broadcast([x], root_ordinal=9), "expected a root"),
-        (lambda x: dist.all_gather_into_tensor(x, x), "parts of size"),
+        (lambda x: dist.all_gather_single(x, x), "parts of size"),
     ],
 )
 def test_bad_collectives_raise_before_anyone_waits(call, message):

@@ -243,9 +243,11 @@ def test_dtensor_distributes_tensors_and_modules():
 
 
 def test_torch_compile_runs_a_marked_function():
+    grid = mesh()
+
     def function(x, w):
         y = x @ w
-        xs.mark_sharding(y, mesh(), ("x", "y"))
+        xs.mark_sharding(y, grid, ("x", "y"))
         return y.relu()
 
     a, b = torch.randn(4, 4), torch.randn(4, 4)

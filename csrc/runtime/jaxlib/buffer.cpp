@@ -89,6 +89,24 @@ py::array fetch_whole(const Buffer& buffer) {
   return whole;
 }
 
+// For each part of a tensor, by its first element's index, the processes that hold it.
+std::map<hlo::Ints, std::set<int64_t>> holders(const Type& type, const Sharding& sharding) {
+  std::map<hlo::Ints, std::set<int64_t>> found;
+  for (int64_t device = 0; device < devices().count(); ++device) {
+    found[sharding.tile(type, device).starts].insert(devices().processes[device]);
+  }
+  return found;
+}
+
+size_t shared_uploads = 0;  // Guarded by the GIL.
+
+void note_if_shared(const py::array& whole, const Type& type, const Sharding& sharding) {
+  if (std::ssize(devices().local) == devices().count()) return;
+  if (std::ranges::any_of(holders(type, sharding), [](const auto& part) { return part.second.size() > 1; })) {
+    shared_uploads += std::hash<std::string_view>()({static_cast<const char*>(whole.data()), size_t(whole.nbytes())});
+  }
+}
+
 void copy_out(const py::array& dense, void* data) {
   if (dense.nbytes() == 0) return;
   const void* source = dense.data();
@@ -116,15 +134,11 @@ bool is_staged(const Buffer& buffer) { return buffer.place == Place::Host; }
 bool is_addressable(const Buffer& buffer) {
   if (!buffer.sharding->is_split()) return true;
   // All processes must give one answer, so it is no unless each has every tile.
-  std::map<int64_t, std::set<hlo::Ints>> by_process;
-  std::set<hlo::Ints> all;
-  for (int64_t device = 0; device < devices().count(); ++device) {
-    hlo::Ints starts = buffer.sharding->tile(buffer.type, device).starts;
-    by_process[devices().processes[device]].insert(starts);
-    all.insert(starts);
-  }
-  return std::ranges::all_of(by_process, [&](const auto& entry) { return entry.second == all; });
+  std::set<int64_t> all(devices().processes.begin(), devices().processes.end());
+  return std::ranges::all_of(holders(buffer.type, *buffer.sharding), [&](const auto& part) { return part.second == all; });
 }
+
+size_t take_digest_of_shared_uploads() { return std::exchange(shared_uploads, 0); }
 
 BufferPtr upload(const Type& type, const void* data) {
   return with_python("upload a tensor", [&] {
@@ -139,6 +153,7 @@ BufferPtr place(const BufferPtr& buffer, const Sharding* sharding) {
   wait(*buffer);
   return with_python("upload a tensor", [&] {
     py::array whole = fetch_whole(*buffer);
+    note_if_shared(whole, buffer->type, *sharding);
     py::list pieces;
     for (int64_t device : devices().local) pieces.append(whole[index_of(sharding->tile(buffer->type, device))]);
     return put(buffer->type, sharding, pieces);

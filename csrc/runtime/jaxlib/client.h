@@ -76,4 +76,7 @@ class Buffer {
 /// The same value on this process's first device.
 BufferPtr on_one_device(const BufferPtr& buffer);
 
+/// Stands for the values, uploaded since the last call, of which other processes should have uploaded copies.
+size_t take_digest_of_shared_uploads();
+
 }  // namespace lazuli::runtime

@@ -157,11 +157,12 @@ std::vector<BufferPtr> Executable::execute(std::span<const BufferPtr> arguments,
   age_cached_blocks();
   return with_python("run a graph", [&] {
     const Placement& placement = state_->placement;
-    // Different programs would exchange the wrong data, or abort.
-    if (state_->digest) py::module_::import("torch_xla._peers").attr("agree_on_program")(*state_->digest);
     py::list arrays(arguments.size());
     for (size_t i = 0; i < arguments.size(); ++i) {
       arrays[i] = (placement.partitioned ? place(arguments[i]) : on_one_device(arguments[i]))->array.get();
+    }
+    if (state_->digest) {  // Different programs would exchange the wrong data, or abort.
+      py::module_::import("torch_xla._peers").attr("agree_on_program")(*state_->digest, take_digest_of_shared_uploads());
     }
     for (int position : donated) arguments[position]->give_up();
     py::list outputs = state_->execute.get()(arrays).attr("consume_with_handlers")(state_->handlers.get());

@@ -70,9 +70,9 @@ def with_host_shards(state: Any, download: bool = True) -> Any:
 class SPMDSavePlanner(DefaultSavePlanner):
     """For `torch.distributed.checkpoint.save`. A part that several devices hold is written once."""
 
-    def set_up_planner(self, *args: Any, **kwargs: Any) -> None:
+    def set_up_planner(self, state_dict: Any, storage_meta: Any = None, is_coordinator: bool = False) -> None:
         """Copy this process's shards to the host."""
-        super().set_up_planner(*args, **kwargs)
+        super().set_up_planner(state_dict, storage_meta, is_coordinator)
         self.state_dict = with_host_shards(self.state_dict)
 
 
