@@ -131,6 +131,7 @@ std::string describe_types(const Signature& signature) {
 
 Emitter::Emitter(const Settings& settings, Purpose purpose, const Propagated* propagated)
     : settings_(settings), purpose_(purpose), propagated_(propagated) {
+  hlo::partitioning = purpose == Purpose::Probe || propagated != nullptr;
   hlo::product_precision = settings.matmul_precision;
   for (char& c : hlo::product_precision) c = static_cast<char>(std::toupper(c));
 }

@@ -22,12 +22,18 @@ Value convolve(const Value& lhs, const Value& rhs, const Ints& shape, const Conv
     int64_t high = reach - (lhs.size(i + 2) - 1) * how.lhs_dilation[i] - how.low[i];
     return list({how.low[i], high < 0 && high > -how.strides[i] ? 0 : high});
   });
-  return emit(
-      "stablehlo.convolution", {lhs, convert(rhs, lhs.dtype())}, result,
+  // The partitioner miscomputes many halos, and groups: of a grouped convolution it may split only a true batch.
+  auto guard = [&](const Value& x, bool has_batch) {
+    bool grouped = how.feature_groups * how.batch_groups > 1;
+    return keep_whole(x, range(!grouped ? 2 : has_batch && how.batch_groups == 1 ? 1 : 0, x.rank()));
+  };
+  Value convolved = emit(
+      "stablehlo.convolution", {guard(lhs, true), guard(convert(rhs, lhs.dtype()), false)}, result,
       str("dimension_numbers = #stablehlo.conv<", layout(how.lhs), 'x', layout(how.rhs), "->", layout(how.result),
           ">, window_strides = ", array(how.strides), ", padding = dense<[", padding, "]> : tensor<", spatial.size(),
           "x2xi64>, lhs_dilation = ", array(how.lhs_dilation), ", rhs_dilation = ", array(how.rhs_dilation),
           ", feature_group_count = ", how.feature_groups, ", batch_group_count = ", how.batch_groups));
+  return guard(convolved, true);
 }
 
 class Form {

@@ -6,13 +6,18 @@
 namespace lazuli::lowering {
 namespace {
 
+// The partitioner gathers a transform's operand, and may leave it in a layout that the transform refuses.
+Value row_major(const Value& x) {
+  return partitioning ? reshape(unary("stablehlo.optimization_barrier", keep_whole(flatten(x), {0})), x.shape()) : x;
+}
+
 // `kind` is StableHLO's; the inverse kinds divide by `length`, that of the signal.
 Value transform(std::string_view kind, const Value& x, int64_t dim, int64_t length) {
   Value rows = move_dim(x, dim, x.rank() - 1);
   Type result{result_type().dtype, rows.shape()};
   if (kind != "RFFT" && kind != "IRFFT") result.dtype = x.dtype();
   result.shape.back() = kind == "RFFT" ? length / 2 + 1 : length;
-  rows = emit("stablehlo.fft", {rows}, result,
+  rows = emit("stablehlo.fft", {row_major(rows)}, result,
               str("fft_type = #stablehlo<fft_type ", kind, ">, fft_length = ", array({length})));
   return move_dim(rows, x.rank() - 1, dim);
 }

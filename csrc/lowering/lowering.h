@@ -20,6 +20,7 @@
 #include "stablehlo/elementwise.h"
 #include "stablehlo/movement.h"
 #include "stablehlo/reduce.h"
+#include "stablehlo/shardy.h"
 
 namespace lazuli::lowering {
 

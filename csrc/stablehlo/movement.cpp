@@ -1,9 +1,11 @@
 #include "stablehlo/movement.h"
 
 #include <algorithm>
+#include <limits>
 #include <numeric>
 
 #include "stablehlo/elementwise.h"
+#include "stablehlo/shardy.h"
 
 namespace lazuli::hlo {
 namespace {
@@ -193,6 +195,10 @@ Value gather(const Value& x, const Ints& dims, const Values& indices) {
 Value scatter(const Value& x, const Ints& dims, const Values& indices, const Value& updates, const Combine& combine) {
   if (x.numel() == 0 || updates.numel() == 0) return x;
   Addresses at(dims, indices);
+  // The partitioner aborts where it must pad indices of any other type.
+  if (int64_t most = std::ranges::max(x.shape()); partitioning && most < std::numeric_limits<int32_t>::max()) {
+    at.vectors = convert(min(max(at.vectors, -1), most), DType::I32);
+  }
   Type element{x.dtype(), {}};
   Region body{{element, element}, [&](const Values& v) { return Values{combine ? combine(v[0], v[1]) : v[1]}; }};
   return emit("stablehlo.scatter", {x, at.vectors, updates}, x.type(),

@@ -9,9 +9,6 @@
 namespace lazuli::hlo {
 namespace {
 
-// Shardy takes a mesh without axes as agreeing with any other.
-constexpr std::string_view kEmptyMesh = "@empty_mesh";
-
 struct Known {
   std::mutex mutex;
   std::map<std::string, Mesh, std::less<>> meshes;

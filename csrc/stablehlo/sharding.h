@@ -6,6 +6,9 @@
 
 namespace lazuli::hlo {
 
+/// Shardy takes a mesh without axes as agreeing with any other.
+constexpr std::string_view kEmptyMesh = "@empty_mesh";
+
 /// The devices as a grid whose sides are primes. Users' meshes of shapes (4,), (4, 1) and (2, 2) are then one mesh,
 /// which matters because Shardy propagates nothing from one mesh to another.
 struct Mesh {

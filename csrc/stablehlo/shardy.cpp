@@ -1,5 +1,8 @@
 #include "stablehlo/shardy.h"
 
+#include <algorithm>
+#include <utility>
+
 #include "stablehlo/elementwise.h"
 #include "stablehlo/movement.h"
 #include "stablehlo/reduce.h"
@@ -25,6 +28,13 @@ std::string sharding_attribute(const Sharding* sharding, int64_t rank) {
 
 Value constrain(const Value& x, const Sharding* sharding) {
   return emit("sdy.sharding_constraint", {x}, x.type(), "sharding = #sdy.sharding" + spell(sharding, x.rank()));
+}
+
+Value keep_whole(const Value& x, const Ints& dims) {
+  if (!partitioning || dims.empty()) return x;
+  auto dimension = [&](int64_t dim) { return std::ranges::count(dims, dim) != 0 ? "{}" : "{?}"; };
+  return emit("sdy.sharding_constraint", {x}, x.type(),
+              str("sharding = #sdy.sharding<", kEmptyMesh, ", [", join(range(0, x.rank()), dimension), "]>"));
 }
 
 Value without_padding(const Value& stored, const Type& type, const Sharding* sharding) {
@@ -59,7 +69,9 @@ Values per_device(const Mesh* mesh, const Values& operands, const Shardings& sha
     outward.push_back(sharding->sdy(type.rank()));
   }
   auto with_terms = [&](const Values& shards) {
+    bool outside = std::exchange(partitioning, false);
     Values made = body(shards);
+    partitioning = outside;
     for (size_t i = 0; i < made.size(); ++i) {
       if (!assemblies[i].summed.empty()) made[i] = unsqueeze(made[i], 0);
     }

@@ -9,7 +9,12 @@ namespace lazuli::hlo {
 /// For an argument or a result of the main function.
 std::string sharding_attribute(const Sharding* sharding, int64_t rank);
 
+/// Whether the partitioner will see what this thread emits.
+inline thread_local bool partitioning = false;
+
 Value constrain(const Value& x, const Sharding* sharding);
+/// Leaves the partitioner free to split only the other dimensions: for ops that it would get wrong.
+Value keep_whole(const Value& x, const Ints& dims);
 /// From the padded type in which a sharded tensor is stored to its own, and back.
 Value without_padding(const Value& stored, const Type& type, const Sharding* sharding);
 Value with_padding(const Value& x, const Sharding* sharding);

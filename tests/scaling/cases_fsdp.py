@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import pickle
 from functools import partial
 
 import pytest
@@ -78,6 +79,19 @@ def test_wrapping_keeps_names_and_results_also_with_checkpointing():
     gradients = [{name: p.grad for name, p in each.named_parameters()} for each in (wrapped, model)]
     assert_close(*gradients, check_device=False)
     assert_close(wrapped.state_dict(), model.state_dict(), check_device=False)
+
+
+def test_the_module_stays_itself_and_can_be_copied():
+    model = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 4))
+    x, saved = torch.randn(4, 4), {f"_orig_module.{name}": value + 1 for name, value in model.state_dict().items()}
+    assert FSDPv2(FSDPv2(model, mesh=fsdp_mesh()), mesh=fsdp_mesh()) is model
+    assert type(model.module) is type(model[:1]) is nn.Sequential
+    model.load_state_dict(saved)
+    assert_close(model._orig_module[0].bias.cpu(), saved["_orig_module.0.bias"])
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert isinstance(twin, FSDPv2)
+        assert spec(twin(x.to("xla"))) == "{devices=[4,1]0,1,2,3}"
+        assert_close(twin(x.to("xla")), model(x.to("xla")))
 
 
 def test_the_mesh_needs_an_fsdp_axis():

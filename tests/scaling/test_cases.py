@@ -11,7 +11,7 @@ def pytest_on(name):
     return ["-m", "pytest", "-q", "-p", "no:cacheprovider", f"tests/scaling/cases_{name}.py"]
 
 
-@pytest.mark.parametrize("name", ["sharding", "kernels", "fsdp", "checkpoints"])
+@pytest.mark.parametrize("name", ["sharding", "windows", "kernels", "fsdp", "checkpoints"])
 def test_on_four_devices(name):
     assert " passed" in python(*pytest_on(name), PJRT_DEVICE="CPU", CPU_NUM_DEVICES="4")
 

@@ -1,6 +1,7 @@
 """FSDPv2: fully sharded data parallelism, as shardings from which XLA derives the collectives."""
 
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,32 +12,58 @@ from torch_xla.distributed.spmd import Mesh, mark_sharding
 from torch_xla.distributed.spmd.api import shard_evenly
 from torch_xla.distributed.spmd.mesh import axes_of, mesh_or_global
 
-_INNER = "_orig_module."
+_NAME = "SpmdFullyShardedDataParallel"
 
 
-def _rename(entries: dict[str, Any], old: str, new: str) -> None:
-    for key in [key for key in entries if key.startswith(old)]:
-        entries[new + key.removeprefix(old)] = entries.pop(key)
+def _mark_batch(batch_axes: tuple[str, ...], output: object, mesh: Mesh) -> None:
+    if batches := [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor) and leaf.dim() > 0]:
+        mark_sharding(batches[0], mesh, (batch_axes, *[None] * (batches[0].dim() - 1)))
 
 
-def _hide_wrapper(_: nn.Module, state: dict[str, Any], prefix: str, *__: object) -> None:
-    _rename(state, prefix + _INNER, prefix)
+def _after_forward(module: nn.Module, _: object, output: object) -> None:
+    shard_output, mesh = vars(module)["_fsdp_marking"]
+    shard_output(output, mesh)
 
 
-def _restore_wrapper(_: nn.Module, state: dict[str, Any], prefix: str, *__: object) -> None:
-    _hide_wrapper(_, state, prefix)  # PyTorch/XLA's checkpoints have the wrapper in their keys.
-    _rename(state, prefix, prefix + _INNER)
+def _before_loading(_: nn.Module, state: dict[str, Any], *__: object) -> None:
+    for key in [key for key in state if "_orig_module." in key]:  # As PyTorch/XLA's checkpoints name their keys.
+        state[key.replace("_orig_module.", "")] = state.pop(key)
 
 
-class SpmdFullyShardedDataParallel(nn.Module):
+@functools.cache
+def _subclass(mixin: type, original: type) -> type:
+    # Libraries look a model up, and save it, by the name of its class.
+    names = {"__module__": original.__module__, "__qualname__": original.__qualname__}
+    return type(original.__name__, (mixin, original), {"_fsdp_bases": (mixin, original), **names})
+
+
+def _blank(mixin: type, original: type) -> Any:
+    return object.__new__(_subclass(mixin, original))
+
+
+class SpmdFullyShardedDataParallel:
     """Moves `module` to the xla device, and shards its parameters and its output's batch over the axis `fsdp`.
 
-    Parameters that have been marked already keep their sharding, and all keep their names. `shard_output(output, mesh)`
-    marks the output; by default that is its first tensor that is no scalar, also over `extra_data_axis`. Submodules that
-    `auto_wrap_policy` picks are wrapped too, by `auto_wrapper_callable` if it is given, so their outputs are marked.
+    Like PyTorch's `fully_shard` it changes `module` itself, and makes it an instance of this class too. The result is
+    that module, so its names and methods stay, and transformers' `Trainer`, which gives a wrapper no optimizer, works.
+
+    Parameters that have been marked already keep their sharding. `shard_output(output, mesh)` marks the output; by
+    default that is its first tensor that is no scalar, also over `extra_data_axis`. Submodules that `auto_wrap_policy`
+    picks get the same treatment, from `auto_wrapper_callable` if it is given, so their outputs are marked.
     """
 
-    _orig_module: nn.Module
+    _fsdp_bases: tuple[type, type]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """Return the module, in its new class."""
+        if hasattr(cls, "_fsdp_bases"):  # A module makes another of its kind, as a slice of a Sequential does.
+            return cls._fsdp_bases[1](*args, **kwargs)
+        module = args[0] if args else kwargs.get("module")
+        if not isinstance(module, nn.Module):
+            raise TypeError(f"{_NAME} expected a module, but got {type(module).__name__}")
+        if not isinstance(module, SpmdFullyShardedDataParallel):
+            module.__class__ = _subclass(cls, type(module))
+        return module
 
     def __init__(
         self,
@@ -48,47 +75,29 @@ class SpmdFullyShardedDataParallel(nn.Module):
         auto_wrapper_callable: Callable[..., nn.Module] | None = None,
         extra_data_axis: str | None = None,
     ) -> None:
-        if isinstance(module, SpmdFullyShardedDataParallel):
-            raise ValueError("SpmdFullyShardedDataParallel expected a module that is not wrapped yet")
-        super().__init__()
-        self._mesh = mesh_or_global("SpmdFullyShardedDataParallel", mesh)
-        self._batch_axes = ("fsdp",) if extra_data_axis is None else (extra_data_axis, "fsdp")
-        axes_of("SpmdFullyShardedDataParallel", self._mesh, self._batch_axes)
-        self._shard_output = shard_output
-        if auto_wrap_policy is not None:
-            wrapper = auto_wrapper_callable or SpmdFullyShardedDataParallel
-            options: dict[str, Any] = {"mesh": mesh, "shard_output": shard_output, "extra_data_axis": extra_data_axis}
-            wrap_children(module, auto_wrap_policy, lambda child: wrapper(child, **options))
-        self._orig_module = module.to("xla")
-        self.training = module.training
-        for parameter in module.parameters():
-            shard_evenly(parameter, self._mesh, ("fsdp",))
-        self._register_state_dict_hook(_hide_wrapper)
-        self.register_load_state_dict_pre_hook(_restore_wrapper)
-
-    @property
-    def module(self) -> nn.Module:
-        """Return the module inside."""
-        return self._orig_module
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """Call the module, and mark its output."""
-        output = self._orig_module(*args, **kwargs)
-        if self._shard_output is not None:
-            self._shard_output(output, self._mesh)
-        elif batches := [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor) and leaf.dim() > 0]:
-            mark_sharding(batches[0], self._mesh, (self._batch_axes, *[None] * (batches[0].dim() - 1)))
-        return output
-
-    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
-        """Yield the parameters under the names that they had before they were wrapped."""
-        return ((name.replace(_INNER, ""), each) for name, each in super().named_parameters(*args, **kwargs))
+        chosen = mesh_or_global(_NAME, mesh)
+        batch_axes = ("fsdp",) if extra_data_axis is None else (extra_data_axis, "fsdp")
+        axes_of(_NAME, chosen, batch_axes)
+        if "_fsdp_marking" not in vars(module):
+            if auto_wrap_policy is not None:
+                wrapper: Callable[..., Any] = auto_wrapper_callable or SpmdFullyShardedDataParallel
+                options = {"mesh": mesh, "shard_output": shard_output, "extra_data_axis": extra_data_axis}
+                wrap_children(module, auto_wrap_policy, functools.partial(wrapper, **options))
+            module.register_forward_hook(_after_forward)
+            module.register_load_state_dict_pre_hook(_before_loading)
+        vars(module)["_fsdp_marking"] = shard_output or functools.partial(_mark_batch, batch_axes), chosen
+        for parameter in module.to("xla").parameters():
+            shard_evenly(parameter, chosen, ("fsdp",))
 
     def __getattr__(self, name: str) -> Any:
         try:
-            return super().__getattr__(name)
+            return super().__getattr__(name)  # type: ignore[misc]
         except AttributeError:
-            return getattr(super().__getattr__("_orig_module"), name)
+            if name not in ("module", "_orig_module"):
+                raise
+        inner: Any = object.__new__(self._fsdp_bases[1])  # The same module, in the class that it had.
+        inner.__dict__ = vars(self)
+        return inner
 
-    def __getitem__(self, key: Any) -> Any:
-        return self._orig_module[key]  # type: ignore[index]
+    def __reduce_ex__(self, protocol: object) -> Any:
+        return _blank, self._fsdp_bases, self.__getstate__()
