@@ -16,7 +16,7 @@ import torch
 
 from benchmarks import chart, machine, report
 from benchmarks.worker import Worker
-from benchmarks.workloads import BACKENDS, STANDARD, WORKLOADS, TrainingStep
+from benchmarks.workloads import BACKENDS, STANDARD, WORKLOADS
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -49,8 +49,8 @@ def parse_arguments() -> argparse.Namespace:
     for option in ("batch_multiplier", "rounds", "burst", "processes"):
         if not 0 < getattr(args, option) < math.inf:
             parser.error(f"--{option.replace('_', '-')} must be positive")
-    if args.processes > 1 and (args.profile or any(WORKLOADS[name].cache for name in args.workloads)):
-        parser.error("--processes needs a training workload, and no --profile")
+    if args.processes > 1 and any(WORKLOADS[name].cache for name in args.workloads):
+        parser.error("--processes needs a training workload")
     cores = len(os.sched_getaffinity(0))
     if args.threads is not None and not 1 <= args.threads <= cores:
         parser.error(f"--threads must be from 1 to {cores}, the number of cores here")
@@ -112,11 +112,9 @@ def main() -> int:
         return 0
 
     if args.profile:
-        from benchmarks.profile import profile
-
         for name in args.workloads:
-            step = TrainingStep(name, args.backend, args.autocast, args.batch_multiplier)
-            print(f"`{name}` on {setting}.\n\n{profile(step)}\n")
+            with start(name, args.backend, args) as worker:
+                print(f"`{name}` on {setting}.\n\n{worker.call('profile')}\n")
         return 0
 
     results, failed, rate = [], False, 0.0

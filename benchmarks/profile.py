@@ -12,7 +12,7 @@ from typing import Any
 
 import torch_xla
 from benchmarks import report
-from benchmarks.workloads import TrainingStep
+from benchmarks.workloads import TrainingStep, steps_in
 from torch_xla.debug import metrics, profiler
 
 SECONDS = 2
@@ -51,15 +51,14 @@ def profile(step: TrainingStep) -> str:
     for _ in range(4):
         step()
     phases: collections.Counter[str] = collections.Counter()
-    count = 0
-    while phases.total() < SECONDS:
+    count = steps_in(SECONDS, step)
+    for _ in range(count):
         times = [time.perf_counter()]
         loss = step.record()
         for action in (lambda: None, torch_xla.sync, loss.item):
             action()
             times.append(time.perf_counter())
         phases.update({name: times[i + 1] - times[i] for i, name in enumerate(("Recording", "Launch", "Run"))})
-        count += 1
 
     traced = min(count, MAX_TRACED_STEPS)
     seconds: collections.Counter[str] = collections.Counter()

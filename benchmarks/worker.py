@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from benchmarks import machine
-from benchmarks.workloads import WORKLOADS, Generation, TrainingStep
+from benchmarks.workloads import WORKLOADS, Generation, TrainingStep, steps_in
 
 WARM_UP_STEPS = 4
 
@@ -35,16 +35,18 @@ class Session:
 
     def burst(self, seconds: float) -> float:
         """Run steps for about this long, and return their mean time."""
+        steps = steps_in(seconds, self._step)  # Its own step is not counted: another process has had the caches.
         start = time.perf_counter()
-        self._step()  # Not counted: another process has had the caches.
-        planned = torch.tensor(max(2, round(seconds / (time.perf_counter() - start))))
-        if dist.is_initialized():
-            dist.broadcast(planned, 0)
-        start, steps = time.perf_counter(), int(planned)
         for _ in range(steps):
             self._step()
             self._recording.append(self._step.recording_seconds)
         return (time.perf_counter() - start) / steps
+
+    def profile(self) -> str:
+        """Return the tables of where a step's time goes."""
+        from benchmarks.profile import profile
+
+        return profile(self._step)
 
     def memory_after(self, steps: int) -> float:
         """Run more steps, and return the resident memory in MiB."""

@@ -125,6 +125,16 @@ def build(name: str, batch_multiplier: float = 1) -> tuple[nn.Module, Batch]:
     return model.train(), batch
 
 
+def steps_in(seconds: float, step: Callable[[], object]) -> int:
+    """Run one step, and return how many fit in about this time. All replicas get the same answer."""
+    start = time.perf_counter()
+    step()
+    count = torch.tensor(max(2, round(seconds / (time.perf_counter() - start))))
+    if dist.is_initialized():
+        dist.broadcast(count, 0)
+    return int(count)
+
+
 class TrainingStep:
     """Calling it runs one step to the end and returns the loss. The peers get fused AdamW, their fastest.
 

@@ -47,6 +47,8 @@ std::optional<Box> find_box(const Ints& memory, const Ints& sizes, const Ints& s
   if (auto box = fit(memory, sizes, strides, offset)) return box;
   Ints shape;
   int64_t outer = product(memory);
+  // A view without gaps is one run of flat memory. XLA updates that in place, but would copy it after each reshape.
+  if (strides == Geometry::contiguous({DType::F32, sizes}).strides) return fit({outer}, {product(sizes)}, {1}, offset);
   for (int64_t stride : strides) {
     if (outer % stride != 0) return std::nullopt;
     shape.push_back(outer / stride);
