@@ -32,7 +32,7 @@ def costs(devices: int, model_ways: int, args: argparse.Namespace) -> dict[str, 
 
     mesh = xs.Mesh(range(devices), (devices // model_ways, model_ways), ("fsdp", "model"))
     model = llama(args.width, args.layers).to("xla")
-    for name, weight in model.model.layers.named_parameters():
+    for name, weight in model.named_parameters():
         if weight.dim() == 2 and model_ways > 1:
             sums_over_model = "o_proj" in name or "down_proj" in name
             xs.mark_sharding(weight, mesh, ("fsdp", "model") if sums_over_model else ("model", "fsdp"))

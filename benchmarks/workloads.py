@@ -64,7 +64,9 @@ def _mlp(size: int) -> tuple[nn.Module, Batch]:
 def _gpt2(size: int, layers: int = 4, width: int = 256, vocabulary: int = 8192) -> tuple[nn.Module, Batch]:
     shape = {"n_layer": layers, "n_embd": width, "n_head": width // 64, "vocab_size": vocabulary}
     no_dropout = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
-    model = transformers_model("GPT2LMHeadModel", **shape, **no_dropout, use_cache=False, bos_token_id=0, eos_token_id=0)
+    model = transformers_model(
+        "GPT2LMHeadModel", **shape, **no_dropout, use_cache=False, bos_token_id=0, eos_token_id=0
+    )
     return model, _text(size, 128, vocabulary)
 
 
@@ -93,12 +95,16 @@ def _resnet(size: int) -> tuple[nn.Module, Batch]:
 
 
 def _vit(size: int) -> tuple[nn.Module, Batch]:
-    return transformers_model("ViTForImageClassification", **_ENCODER, image_size=64, patch_size=8, num_labels=10), _images(size)
+    return transformers_model(
+        "ViTForImageClassification", **_ENCODER, image_size=64, patch_size=8, num_labels=10
+    ), _images(size)
 
 
 def _t5(size: int) -> tuple[nn.Module, Batch]:
     shape = {"num_layers": 3, "d_model": 256, "d_ff": 1024, "d_kv": 64, "num_heads": 4, "vocab_size": 8192}
-    model = transformers_model("T5ForConditionalGeneration", **shape, dropout_rate=0.0, use_cache=False, decoder_start_token_id=0)
+    model = transformers_model(
+        "T5ForConditionalGeneration", **shape, dropout_rate=0.0, use_cache=False, decoder_start_token_id=0
+    )
     return model, {**_text(size, 128), "labels": torch.randint(8192, (size, 64))}
 
 

@@ -80,7 +80,8 @@ Slots emit_main(Emitter& emitter, const Trace& trace, const std::vector<bool>& m
     std::vector<std::string> attributes;
     if (heirs[i]) attributes.push_back(str("tf.aliasing_output = ", *heirs[i], " : i32"));
     if (partitioned) attributes.push_back(sharding_attribute(sharding, types[i].rank()));
-    Value stored = hlo::Function::current().add_argument(sharding->padded_type(types[i]), hlo::join(attributes, std::identity()));
+    Value stored =
+        hlo::Function::current().add_argument(sharding->padded_type(types[i]), hlo::join(attributes, std::identity()));
     inputs[i] = {.value = without_padding(stored, types[i], sharding), .sharding = sharding};
     if (heirs[i]) emitter.interface.donated.push_back(position);
     ++position;

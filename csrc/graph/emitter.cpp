@@ -201,7 +201,8 @@ Slots Emitter::emit_op(const Signature& signature, const Slots& operands, std::s
   std::optional<Slots> results;
   for (const Kernel* kernel :
        purpose_ == Purpose::Run ? settings_.kernels_for(signature) : std::vector<const Kernel*>()) {
-    results = propagated_ != nullptr ? emit_kernel_on_shards(*kernel, signature, operands) : emit_kernel(*kernel, signature, operands);
+    results = propagated_ != nullptr ? emit_kernel_on_shards(*kernel, signature, operands)
+                                     : emit_kernel(*kernel, signature, operands);
     if (results) break;
   }
   bool by_kernel = results.has_value();

@@ -20,9 +20,10 @@ Value print_resharding(const Signature& signature, const Value& x) {
   auto [kind, sharding] = *signature.resharding;
   if (sharding == Sharding::unmarked()) return x;
   const char* target = kind == Kind::ToLocal ? "SPMDFullToShardShape" : "SPMDShardToFullShape";
-  return emit("stablehlo.custom_call", {x}, signature.results[0]->type,
-              hlo::str("call_target_name = ", hlo::quote(kind == Kind::Constrain ? "Sharding" : target),
-                       ", mhlo.sharding = ", hlo::quote((kind == Kind::ToLocal ? Sharding::manual() : sharding)->hlo())));
+  return emit(
+      "stablehlo.custom_call", {x}, signature.results[0]->type,
+      hlo::str("call_target_name = ", hlo::quote(kind == Kind::Constrain ? "Sharding" : target),
+               ", mhlo.sharding = ", hlo::quote((kind == Kind::ToLocal ? Sharding::manual() : sharding)->hlo())));
 }
 
 hlo::Ints unused_axes(const Sharding& sharding, int64_t rank) {
@@ -42,7 +43,8 @@ Slot Emitter::emit_resharding(const Signature& signature, const Slot& operand) c
     TORCH_CHECK_NOT_IMPLEMENTED(kind == Kind::Constrain, "a program with manual sharding cannot be exported");
     return operand;
   }
-  TORCH_CHECK(!operand.is_manual() || kind == Kind::ToGlobal || kind == Kind::SumToGlobal, "a tensor ", x.type().brief(),
+  TORCH_CHECK(!operand.is_manual() || kind == Kind::ToGlobal || kind == Kind::SumToGlobal, "a tensor ",
+              x.type().brief(),
               " in manual sharding was marked, or written to a tensor that is not. Pass all that the manual part "
               "changes or differentiates through enable_manual_sharding, and its results through "
               "disable_manual_sharding");
@@ -100,7 +102,8 @@ void Emitter::constrain_as_probed(const Signature& signature, Slots& results) co
 std::optional<Slots> Emitter::emit_kernel_on_shards(const Kernel& kernel, const Signature& signature,
                                                     const Slots& operands) {
   std::optional<Split> split = choose_split(kernel.split(signature), signature, propagated_->steps.at(path_));
-  std::optional<Replacement> replacement = split ? kernel.accept(*split->local, offer(*split->local, operands)) : std::nullopt;
+  std::optional<Replacement> replacement =
+      split ? kernel.accept(*split->local, offer(*split->local, operands)) : std::nullopt;
   if (!replacement) return std::nullopt;
   interface.shard_signatures.push_back(split->local);
 

@@ -38,12 +38,13 @@ void compare_with_nearest(Compile& compile, const Cache& cache, uint64_t setting
   }
 }
 
-std::shared_ptr<const Program> make_program(Compile& compile, const std::vector<bool>& moving,
-                                            const Settings& settings, bool partitioned) {
+std::shared_ptr<const Program> make_program(Compile& compile, const std::vector<bool>& moving, const Settings& settings,
+                                            bool partitioned) {
   using Origin = runtime::Executable::Origin;
   runtime::start();
   Timer timer(eager ? "EagerOpCompileTime" : "CompileTime", "xla::compile");
-  auto program = std::make_shared<const Program>(compile.trace, moving, emit_to_run(compile.trace, moving, settings, partitioned));
+  auto program =
+      std::make_shared<const Program>(compile.trace, moving, emit_to_run(compile.trace, moving, settings, partitioned));
   Origin origin = program->executable.origin();
   compile.seconds = timer.seconds();
   compile.from_disk = origin == Origin::Loaded;

@@ -52,7 +52,8 @@ DatumPtr reshard(DatumPtr datum, const Type& type, Resharding resharding) {
   runtime::BufferPtr buffer = datum->buffer;
   SignaturePtr signature = signature_for(type, resharding);
   lock.unlock();
-  if (constraining && buffer && runtime::is_staged(*buffer)) return make_datum(runtime::place(buffer, resharding.sharding));
+  if (constraining && buffer && runtime::is_staged(*buffer))
+    return make_datum(runtime::place(buffer, resharding.sharding));
   return record(std::move(signature), {std::move(datum)})[0];
 }
 

@@ -36,7 +36,8 @@ class Host {
   // Whatever eager refuses is left to the graph, which reports errors in one way for all sizes.
   void evaluate(const Node& node) {
     auto is_ready = [&](const DatumPtr& datum) {
-      return datum->buffer ? !runtime::sharding_of(*datum->buffer)->varies() : datum->number || values_.contains(&*datum);
+      return datum->buffer ? !runtime::sharding_of(*datum->buffer)->varies()
+                           : datum->number || values_.contains(&*datum);
     };
     if (!std::ranges::all_of(node.operands, is_ready)) return;
     const Signature& signature = *node.signature;

@@ -52,7 +52,8 @@ std::vector<Tensor> labelled(std::string_view rule, const Signature& signature, 
   std::vector<std::string> inward = terms_of(rule.substr(0, rule.find("->")));
   std::vector<std::string> outward = terms_of(rule.substr(rule.find("->") + 2));
   std::vector<Argument> arguments = signature.arguments;
-  std::erase_if(arguments, [](auto& a) { return a.kind == Argument::Kind::Constant || a.kind == Argument::Kind::Number; });
+  std::erase_if(arguments,
+                [](auto& a) { return a.kind == Argument::Kind::Constant || a.kind == Argument::Kind::Number; });
   TORCH_CHECK_VALUE(inward.size() == arguments.size() && outward.size() == signature.results.size(), "the kernel for ",
                     signature.composite, " needs a `split` with terms for ", arguments.size(), " operands and ",
                     signature.results.size(), " results, but has '", rule, "'");
@@ -79,7 +80,8 @@ std::map<int64_t, int64_t> label_of_each_axis(const std::vector<Tensor>& tensors
   }
   std::map<int64_t, int64_t> winners;
   for (const auto& [axis, tally] : votes) {
-    winners[axis] = std::ranges::max_element(tally, {}, [](auto& vote) { return std::pair(vote.second, vote.first); })->first;
+    winners[axis] =
+        std::ranges::max_element(tally, {}, [](auto& vote) { return std::pair(vote.second, vote.first); })->first;
   }
   return winners;
 }

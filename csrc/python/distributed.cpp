@@ -18,7 +18,8 @@ constexpr auto kNeverFreed = py::return_value_policy::reference;
 
 void bind_shardings(py::module_& m) {
   py::class_<Sharding, std::unique_ptr<Sharding, py::nodelete>>(m, "Sharding")
-      .def_static("of", py::overload_cast<const Ints&, const Ints&, const std::vector<Ints>&>(Sharding::of), kNeverFreed)
+      .def_static("of", py::overload_cast<const Ints&, const Ints&, const std::vector<Ints>&>(Sharding::of),
+                  kNeverFreed)
       .def_static("unmarked", Sharding::unmarked, kNeverFreed)
       .def("ways", &Sharding::ways)
       .def("is_split", &Sharding::is_split)

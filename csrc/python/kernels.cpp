@@ -56,8 +56,8 @@ class NamedKernel final : public graph::Kernel {
 };
 
 // `run` is a function or the name of a custom call. Returns a token for `remove_kernel`.
-uintptr_t add_kernel(const std::string& composite, const std::string& platform, const py::object& run,
-                     py::object when, py::object split) {
+uintptr_t add_kernel(const std::string& composite, const std::string& platform, const py::object& run, py::object when,
+                     py::object split) {
   Function function = std::make_shared<runtime::PythonObject>(run);
   Function predicate = when.is_none() ? nullptr : std::make_shared<runtime::PythonObject>(std::move(when));
   auto accepts = [predicate](KernelCall& call) {

@@ -108,8 +108,8 @@ std::string Function::print(const Region& region, std::vector<int>& uses) {
   blocks_.pop_back();
   std::string header = join(arguments, [](const Value& v) { return name_of(v) + ": " + v.type().mlir(); });
   std::string indent(2 * blocks_.size(), ' ');
-  return "{\n" + indent + "^bb0(" + header + "):\n" + body + std::string(region.terminator) + return_operands(results) + '\n' +
-         indent + '}';
+  return "{\n" + indent + "^bb0(" + header + "):\n" + body + std::string(region.terminator) + return_operands(results) +
+         '\n' + indent + '}';
 }
 
 std::string Function::finish(const Values& results, const std::vector<std::string>& result_attributes) const {

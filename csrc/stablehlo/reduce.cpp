@@ -72,14 +72,16 @@ Values reduce_window(const Values& operands, const Values& initial, Window windo
     shape.push_back(room < 0 ? 0 : room / window.strides[i] + 1);
   }
   std::string padding = join(range(0, x.rank()), [&](int64_t i) { return list({window.low[i], window.high[i]}); });
-  Values results = emit_reduction("stablehlo.reduce_window", operands, initial, shape,
-                        str("window_dimensions = ", array(window.sizes), ", window_strides = ", array(window.strides),
-                            ", window_dilations = ", array(window.dilations), ", padding = dense<[", padding,
-                            "]> : tensor<", x.rank(), "x2xi64>"),
-                        reducer);
+  Values results =
+      emit_reduction("stablehlo.reduce_window", operands, initial, shape,
+                     str("window_dimensions = ", array(window.sizes), ", window_strides = ", array(window.strides),
+                         ", window_dilations = ", array(window.dilations), ", padding = dense<[", padding,
+                         "]> : tensor<", x.rank(), "x2xi64>"),
+                     reducer);
   // The partitioner fails if the results' users have given them different shardings.
   for (size_t i = 0; partitioning && results.size() > 1 && i < results.size(); ++i) {
-    results[i] = emit("sdy.propagation_barrier", {results[i]}, results[i].type(), "allowed_direction = 1 : i32");  // Forward.
+    results[i] =
+        emit("sdy.propagation_barrier", {results[i]}, results[i].type(), "allowed_direction = 1 : i32");  // Forward.
   }
   return results;
 }

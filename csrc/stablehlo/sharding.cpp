@@ -141,7 +141,9 @@ std::string Sharding::hlo() const {
   if (copies > 1) grid.push_back(copies);
   std::multimap<Ints, int64_t> by_part;
   for (int64_t device = 0; device < std::ssize(mesh_->devices); ++device) by_part.emplace(parts(device), device);
-  return str("{devices=[", numbers(grid, ","), ']', join(by_part, [](auto& entry) { return str(entry.second); }, ","),
+  return str("{devices=[", numbers(grid, ","), ']',
+             join(
+                 by_part, [](auto& entry) { return str(entry.second); }, ","),
              copies > 1 ? " last_tile_dim_replicate}" : "}");
 }
 

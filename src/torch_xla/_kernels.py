@@ -9,7 +9,6 @@ from collections.abc import Callable
 from torch_xla import _XLAC, _composite_list
 from torch_xla._undo import Undo
 
-
 _TERMS = r"(\.\.\.)?[A-Za-z_]*(,(\.\.\.)?[A-Za-z_]*)*"
 
 

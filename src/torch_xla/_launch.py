@@ -28,7 +28,12 @@ def _run_replica(index: int, variables: dict[str, str], threads: int, fn: Callab
 
 
 def start(
-    fn: Callable[..., object], args: Sequence[Any], count: int, start_method: str, join: bool = True, daemon: bool = False
+    fn: Callable[..., object],
+    args: Sequence[Any],
+    count: int,
+    start_method: str,
+    join: bool = True,
+    daemon: bool = False,
 ) -> object:
     """Call `fn(index, *args)` in `count` new processes with a device each, or for a count of 1 in this one."""
     if count == 1:

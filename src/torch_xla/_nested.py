@@ -50,7 +50,9 @@ def to_device(data: Any, device: torch.device | str, sharding: Any = None) -> An
     if hasattr(sharding, "upload"):
         return map_tensors(sharding.upload, data)
     if not isinstance(sharding, Mapping):
-        raise TypeError(f"input_sharding should be a ShardingSpec or a dict of them, but is a {type(sharding).__name__}")
+        raise TypeError(
+            f"input_sharding should be a ShardingSpec or a dict of them, but is a {type(sharding).__name__}"
+        )
     if not isinstance(data, Mapping) or not sharding.keys() <= data.keys():
         has = f"has {list(data)}" if isinstance(data, Mapping) else f"is a {type(data).__name__}"
         raise ValueError(f"input_sharding has the keys {list(sharding)}, but the batch {has}")

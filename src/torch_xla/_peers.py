@@ -151,7 +151,9 @@ def explain(error: BaseException) -> str:
         return text
     if any(sign in text.lower() for sign in ("timed out", "timeout")):
         ended = f" ({_store.describe(ranks)} ended)" if (ranks := _ended_ranks()) else ""
-        return f"a peer did not join a collective within the time-out, {_world.TIMEOUT}={_world.timeout()}{ended}: {text}"
+        return (
+            f"a peer did not join a collective within the time-out, {_world.TIMEOUT}={_world.timeout()}{ended}: {text}"
+        )
     if any(sign in text for sign in ("by peer", "Socket closed", "Broken pipe", "Connection refused")):
         who = _store.describe(ranks) if (ranks := _ended_ranks()) else "its connection"
         return f"a peer has died or left the job ({who} ended): {text}"

@@ -3,7 +3,17 @@
 import atexit
 import os
 
-from torch_xla import _XLAC, _cache, _composite_list, _custom_ops, _explain, _hub_kernels, _replicas, _torch_hooks, _world
+from torch_xla import (
+    _XLAC,
+    _cache,
+    _composite_list,
+    _custom_ops,
+    _explain,
+    _hub_kernels,
+    _replicas,
+    _torch_hooks,
+    _world,
+)
 from torch_xla._environment import flag
 
 

@@ -26,7 +26,9 @@ def _resolve(host: str) -> str:
     try:
         return str(min(socket.getaddrinfo(host, None), key=lambda found: found[0] != socket.AF_INET)[4][0])
     except socket.gaierror as error:
-        raise ValueError(f"MASTER_ADDR should be the address of rank 0's host, but {host!r} is unknown: {error}") from None
+        raise ValueError(
+            f"MASTER_ADDR should be the address of rank 0's host, but {host!r} is unknown: {error}"
+        ) from None
 
 
 def listen(host: str, port: int = 0) -> socket.socket:
@@ -73,7 +75,14 @@ def _open() -> dist.Store:
     # Left to itself, the store would listen on all addresses.
     with listen(host, port) as listener:
         return dist.TCPStore(
-            host, port, None, True, timeout, wait_for_workers=False, multi_tenant=True, master_listen_fd=listener.detach()
+            host,
+            port,
+            None,
+            True,
+            timeout,
+            wait_for_workers=False,
+            multi_tenant=True,
+            master_listen_fd=listener.detach(),
         )
 
 

@@ -18,7 +18,9 @@ def rank() -> int:
     if size() == 1:
         return 0
     if integer("RANK", 0) >= size():
-        raise ValueError(f"the environment variable RANK should be below WORLD_SIZE, {size()}, but is {integer('RANK', 0)}")
+        raise ValueError(
+            f"the environment variable RANK should be below WORLD_SIZE, {size()}, but is {integer('RANK', 0)}"
+        )
     return integer("RANK", 0)
 
 

@@ -83,7 +83,9 @@ def test_training_resumes_on_another_mesh(tmp_path):
     model, optimizer = start(mesh(), ("x", "y"))
     for number in (1, 2, 3):
         step(model, optimizer)
-        assert manager.save_async(number, {"model": model.state_dict(), "optimizer": optimizer.state_dict()}) == (number == 2)
+        assert manager.save_async(number, {"model": model.state_dict(), "optimizer": optimizer.state_dict()}) == (
+            number == 2
+        )
     twin, twin_optimizer = start(xs.get_1d_mesh("all"), (None, "all"))
     state = {"model": twin.state_dict(), "optimizer": prime_optimizer(twin_optimizer).state_dict()}
     manager.restore(2, state)

@@ -99,7 +99,11 @@ CASES = {
     "each loss": (cross_entropy("none"), [((64, 512), (XY, _)), (range(64), (XY,))], "cross_entropy_loss"),
     "mean loss": (cross_entropy("mean"), [((64, 512), (XY, _)), (range(64), (XY,))], None),
     "embedding": (F.embedding, [(range(64), ("x",)), ((64, 512), (_, "y"))], "embedding_dense_backward"),
-    "convolution": (F.conv2d, [((4, 3, 8, 8), (XY, _, _, _)), ((4, 3, 3, 3), (_, _, _, _)), ((4,), (_,))], "convolution"),
+    "convolution": (
+        F.conv2d,
+        [((4, 3, 8, 8), (XY, _, _, _)), ((4, 3, 3, 3), (_, _, _, _)), ((4,), (_,))],
+        "convolution",
+    ),
     "max pool": (lambda x: F.max_pool2d(x, 2), [((4, 4, 8, 8), ("x", "y", _, _))], "max_pool2d_with_indices"),
 }
 
@@ -113,7 +117,9 @@ def test_a_kernel_runs_per_shard_or_not_at_all_and_gathers_nothing_more(name):
     ]
     gathered = {}
     for kernels in (False, True):
-        on_device = [sharded(x, *at).requires_grad_(x.requires_grad) for x, (_, at) in zip(inputs, operands, strict=True)]
+        on_device = [
+            sharded(x, *at).requires_grad_(x.requires_grad) for x, (_, at) in zip(inputs, operands, strict=True)
+        ]
         with torch_xla.builtin_kernels(kernels), torch_xla.composite_report() as report:
             results = forward_and_backward(function, on_device)
             gathered[kernels] = collectives().get("all-gather", 0)

@@ -201,7 +201,9 @@ def own_copy(model):
     return (copy.deepcopy(model) if RANK == 0 else Network()).to("xla")
 
 
-@pytest.mark.parametrize("options", [{}, {"gradient_as_bucket_view": True}, {"bucket_cap_mb": 0.1}, {"static_graph": True}])
+@pytest.mark.parametrize(
+    "options", [{}, {"gradient_as_bucket_view": True}, {"bucket_cap_mb": 0.1}, {"static_graph": True}]
+)
 def test_ddp_trains_as_one_process_does_with_one_graph_for_each_step(options):
     model, data = Network(), batches(6)
     twin = DistributedDataParallel(own_copy(model), **options)

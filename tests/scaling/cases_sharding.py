@@ -30,7 +30,12 @@ def test_what_existed_before_spmd_stays_usable():
     pending = before + 1
     assert not xr.is_spmd()
     xr.use_spmd()
-    assert (xr.is_spmd(), xr.world_size(), xr.global_runtime_device_count(), torch_xla.device_count()) == (True, 1, 4, 1)
+    assert (xr.is_spmd(), xr.world_size(), xr.global_runtime_device_count(), torch_xla.device_count()) == (
+        True,
+        1,
+        4,
+        1,
+    )
     assert xr.global_runtime_device_attributes()[3] == {"name": "CPU:3", "process_index": 0}
     xs.mark_sharding(before, mesh(), ("x",))
     assert (before + pending).tolist() == [4 * i + 1 for i in range(8)]
@@ -69,7 +74,9 @@ def test_any_size_is_right_on_any_mesh(rows, columns, first, second, order):
     results = [x, (x @ w).softmax(0), x.sum(0), x.flip(0).cumsum(0), x.t().reshape(-1)[::2]]
     torch_xla.sync()
     a = a * 2
-    assert_close([r.cpu() for r in results], [a, (a @ b).softmax(0), a.sum(0), a.flip(0).cumsum(0), a.t().reshape(-1)[::2]])
+    assert_close(
+        [r.cpu() for r in results], [a, (a @ b).softmax(0), a.sum(0), a.flip(0).cumsum(0), a.t().reshape(-1)[::2]]
+    )
     for shard in marked.local_shards:
         assert_close(shard.data, a[shard.indices])
 
@@ -124,7 +131,9 @@ def test_fallbacks_and_bad_indices_work_on_sharded_operands():
 
 
 @pytest.mark.parametrize("sync_after_backward", [False, True])
-@pytest.mark.parametrize("make", [torch.optim.AdamW, torch.optim.Adagrad, lambda p: torch.optim.SGD(p, 0.1, momentum=0.9)])
+@pytest.mark.parametrize(
+    "make", [torch.optim.AdamW, torch.optim.Adagrad, lambda p: torch.optim.SGD(p, 0.1, momentum=0.9)]
+)
 def test_parameters_gradients_and_state_keep_their_shardings(make, sync_after_backward):
     model = nn.Sequential(nn.Linear(8, 15), nn.GELU(), nn.Linear(15, 4))
     twin = copy.deepcopy(model).to("xla")
@@ -169,7 +178,9 @@ def test_manual_sharding_runs_on_each_shard_also_across_a_sync():
     expected = torch.cat([(part @ b).softmax(0) for part in a.chunk(2)])
     expected.square().sum().backward()
     x, w = (t.detach().to("xla").requires_grad_() for t in (a, b))
-    local = xs.enable_manual_sharding(x, ("x", None), mesh=mesh()) @ xs.enable_manual_sharding(w, (None, None), mesh=mesh())
+    local = xs.enable_manual_sharding(x, ("x", None), mesh=mesh()) @ xs.enable_manual_sharding(
+        w, (None, None), mesh=mesh()
+    )
     torch_xla.sync()
     assert (local.shape, spec(local)) == ((4, 3), "{manual}")
     with pytest.raises(RuntimeError, match="call disable_manual_sharding"):

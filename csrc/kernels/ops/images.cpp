@@ -157,7 +157,8 @@ void run_convolution_backward(const KernelCall& call) {
   }
   if (const Matrix out = as_row(call.result(2))) sum_columns(grad, out);
 }
-KERNEL("composite.convolution_backward", accepts_convolution_backward, run_convolution_backward, by_images("n,n,_->n,_,_"));
+KERNEL("composite.convolution_backward", accepts_convolution_backward, run_convolution_backward,
+       by_images("n,n,_->n,_,_"));
 
 // In evaluation, batch norm is elementwise, and XLA fuses it.
 bool is_worth_normalizing(const KernelCall& call) {
@@ -237,7 +238,8 @@ void run_max_pool_backward(const KernelCall& call) {
         call["dilation"].toDimVector(), call["ceil_mode"].toBool(), slices.of(call.tensor("indices"), i));
   });
 }
-KERNEL("composite.max_pool2d_with_indices_backward", accepts_max_pool_backward, run_max_pool_backward, "nc__,nc__,nc__->nc__");
+KERNEL("composite.max_pool2d_with_indices_backward", accepts_max_pool_backward, run_max_pool_backward,
+       "nc__,nc__,nc__->nc__");
 
 }  // namespace
 }  // namespace lazuli::kernels

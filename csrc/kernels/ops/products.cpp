@@ -149,7 +149,9 @@ void run_linear(const KernelCall& call) {
                  {out, broadcast(call.tensor("bias"), out)}});
 }
 // A bias must be added once, and not to each term of a sum.
-std::string split_linear(const KernelCall& call) { return call["bias"].isNone() ? "...k,nk,n->...n" : "..._,n_,n->...n"; }
+std::string split_linear(const KernelCall& call) {
+  return call["bias"].isNone() ? "...k,nk,n->...n" : "..._,n_,n->...n";
+}
 KERNEL("composite.linear", accepts_linear, run_linear, split_linear);
 
 bool accepts_linear_backward(KernelCall& call) {
@@ -219,7 +221,8 @@ bool accepts_attention(KernelCall& call) {
   return has_attention_operands(call) && (!lone_query || query.scalar_type() != at::kFloat);
 }
 void run_attention(const KernelCall& call) { attend(attention_of(call, call.result(1)), as_heads(call.result(0))); }
-KERNEL("composite.scaled_dot_product_attention", accepts_attention, run_attention, [](const KernelCall& call) { return split_attention(call, "bhq_,bh__,bh__,bhq_->bhq_,bhq"); });
+KERNEL("composite.scaled_dot_product_attention", accepts_attention, run_attention,
+       [](const KernelCall& call) { return split_attention(call, "bhq_,bh__,bh__,bhq_->bhq_,bhq"); });
 
 bool accepts_attention_backward(KernelCall& call) {
   if (!has_attention_operands(call)) return false;
@@ -244,7 +247,10 @@ void run_attention_backward(const KernelCall& call) {
                               as_heads(call.result(2)), grad_scores});
   if (shared) sum_columns(shares.matrix(), as_row(grad_mask));
 }
-KERNEL("composite.scaled_dot_product_attention_backward", accepts_attention_backward, run_attention_backward, [](const KernelCall& call) { return split_attention(call, "bhq_,bhq_,bh__,bh__,bhq_,bhq_,bhq->bhq_,bh__,bh__,bhq_"); });
+KERNEL("composite.scaled_dot_product_attention_backward", accepts_attention_backward, run_attention_backward,
+       [](const KernelCall& call) {
+         return split_attention(call, "bhq_,bhq_,bh__,bh__,bhq_,bhq_,bhq->bhq_,bh__,bh__,bhq_");
+       });
 
 }  // namespace
 }  // namespace lazuli::kernels

@@ -74,13 +74,15 @@ std::string unless_mean(const KernelCall& call, const char* rule) {
 }
 
 void run_cross_entropy(const KernelCall& call) { cross_entropy(cross_entropy_of(call), as_rows(call.result(), 0)); }
-KERNEL("composite.cross_entropy_loss", accepts_cross_entropy, run_cross_entropy, [](const KernelCall& call) { return unless_mean(call, "n_,n,_->n"); });
+KERNEL("composite.cross_entropy_loss", accepts_cross_entropy, run_cross_entropy,
+       [](const KernelCall& call) { return unless_mean(call, "n_,n,_->n"); });
 
 void run_cross_entropy_backward(const KernelCall& call) {
   const at::Tensor grad = call.tensor("grad_output").expand({call.result().size(0)});
   cross_entropy_backward(cross_entropy_of(call), as_rows(grad, 0), as_rows(call.result()));
 }
-KERNEL("composite.cross_entropy_loss_backward", accepts_cross_entropy, run_cross_entropy_backward, [](const KernelCall& call) { return unless_mean(call, "n,n_,n,_->n_"); });
+KERNEL("composite.cross_entropy_loss_backward", accepts_cross_entropy, run_cross_entropy_backward,
+       [](const KernelCall& call) { return unless_mean(call, "n,n_,n,_->n_"); });
 
 // XLA's code is as fast for GELU itself, and for the gradient of its tanh form.
 bool accepts_gelu_backward(KernelCall& call) {
@@ -144,7 +146,8 @@ void run_layer_norm_backward(const KernelCall& call) {
                           {as_rows(call.tensor("grad_out"), inner), as_rows(call.result(0), inner),
                            as_row(call.result(1)), as_row(call.result(2))});
 }
-KERNEL("composite.layer_norm_backward", accepts_layer_norm_backward, run_layer_norm_backward, by_rows("..._,..._,..._,..._,_,_->..._,_,_"));
+KERNEL("composite.layer_norm_backward", accepts_layer_norm_backward, run_layer_norm_backward,
+       by_rows("..._,..._,..._,..._,_,_->..._,_,_"));
 
 Normalization rms_norm_of(const KernelCall& call) {
   return {as_rows(call.tensor("input"), normalized_dims(call)), as_row(call.tensor("weight")), {}, number(call, "eps")};

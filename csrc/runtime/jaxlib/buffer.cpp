@@ -48,10 +48,10 @@ BufferPtr put(const Type& type, const Sharding* sharding, const py::list& pieces
     pieces[i] = padded;
   }
   // Only a forced copy is complete on return, and is memory that XLA owns and can update in place.
-  py::object array = c.xla.attr("batched_device_put")(
-      c.abstract_value(actual->padded_type(type)), c.array_sharding(sharding), pieces,
-      sharding != nullptr ? py::object(c.local_devices) : py::make_tuple(c.device), "force_copy"_a = true,
-      "enable_x64"_a = true);
+  py::object array =
+      c.xla.attr("batched_device_put")(c.abstract_value(actual->padded_type(type)), c.array_sharding(sharding), pieces,
+                                       sharding != nullptr ? py::object(c.local_devices) : py::make_tuple(c.device),
+                                       "force_copy"_a = true, "enable_x64"_a = true);
   return std::make_shared<const Buffer>(std::move(array), type,
                                         sharding != nullptr ? Place::AllDevices : Place::OneDevice, actual);
 }
@@ -135,7 +135,8 @@ bool is_addressable(const Buffer& buffer) {
   if (!buffer.sharding->is_split()) return true;
   // All processes must give one answer, so it is no unless each has every tile.
   std::set<int64_t> all(devices().processes.begin(), devices().processes.end());
-  return std::ranges::all_of(holders(buffer.type, *buffer.sharding), [&](const auto& part) { return part.second == all; });
+  return std::ranges::all_of(holders(buffer.type, *buffer.sharding),
+                             [&](const auto& part) { return part.second == all; });
 }
 
 size_t take_digest_of_shared_uploads() { return std::exchange(shared_uploads, 0); }

@@ -77,7 +77,8 @@ py::object load_plugin(const Client& c) {
 }  // namespace
 
 void fail(const char* doing, const py::error_already_set& error) {
-  throw Error(hlo::str("XLA failed to ", doing, ": ", std::string(py::str(py::module_::import("torch_xla._peers").attr("explain")(error.value())))));
+  throw Error(hlo::str("XLA failed to ", doing, ": ",
+                       std::string(py::str(py::module_::import("torch_xla._peers").attr("explain")(error.value())))));
 }
 
 py::module_ jaxlib(const std::string& name) {

@@ -9,12 +9,17 @@
 namespace lazuli::runtime {
 namespace {
 
-py::list compile_options(const Client& c) {
+py::list compile_options(const Client& c, const Placement& placement) {
   py::list overrides;
   overrides.append(py::make_tuple("xla_allow_excess_precision", false));  // Round each bf16 result, as eager does.
   if (c.type == "CPU") {
     // This pass would drop the barriers that keep recomputation apart from the forward pass.
-    overrides.append(py::make_tuple("xla_disable_hlo_passes", "cse_barrier_expander"));
+    std::string disabled = "cse_barrier_expander";
+    if (placement.partitioned) {  // By default, all of FSDP's weights and gradients would be whole at once.
+      disabled += ",cpu-all-reduce-combiner";
+      overrides.append(py::make_tuple("xla_cpu_enable_concurrency_optimized_scheduler", false));
+    }
+    overrides.append(py::make_tuple("xla_disable_hlo_passes", disabled));
     // The older code generator compiles twice as fast, runs no slower, and is the one that heeds the vector width.
     overrides.append(py::make_tuple("xla_cpu_use_fusion_emitters", false));
 #ifdef __x86_64__
@@ -47,7 +52,7 @@ py::object device_ids(const Client& c, const Placement& placement) {
 
 py::object options_for(const Client& c, const Placement& placement) {
   py::object options = c.xla.attr("CompileOptions")();
-  options.attr("env_option_overrides") = compile_options(c);
+  options.attr("env_option_overrides") = compile_options(c, placement);
   py::object ids = device_ids(c, placement);
   py::object build = options.attr("executable_build_options");
   build.attr("num_replicas") = ids.attr("shape")[py::int_(0)];
@@ -64,8 +69,8 @@ std::string cache_key(const Client& c, const std::string& stablehlo, const Place
   py::tuple facts =
       py::make_tuple(py::module_::import("torch_xla").attr("__version__"), jaxlib("version").attr("__version__"),
                      c.type, c.client.attr("platform_version"), c.device.attr("device_kind"),
-                     py::bytes(describe_processor()), compile_options(c), py::bytes(flags == nullptr ? "" : flags),
- device_ids(c, placement).attr("tolist")());
+                     py::bytes(describe_processor()), compile_options(c, placement),
+                     py::bytes(flags == nullptr ? "" : flags), device_ids(c, placement).attr("tolist")());
   return std::string(py::repr(facts)) + stablehlo;
 }
 
@@ -80,7 +85,8 @@ std::optional<py::object> attempt(Function function) {
   }
 }
 
-std::pair<py::object, Executable::Origin> load_or_compile(const Client& c, const std::string& stablehlo, const Placement& placement) {
+std::pair<py::object, Executable::Origin> load_or_compile(const Client& c, const std::string& stablehlo,
+                                                          const Placement& placement) {
   using enum Executable::Origin;
   py::object options = options_for(c, placement);
   py::object devices = c.xla.attr("DeviceList")(py::tuple(devices_of(c, placement)));
@@ -137,7 +143,8 @@ Executable::Executable(const std::string& stablehlo, const std::vector<hlo::Type
     } catch (py::error_already_set&) {
       if (c.type == "CPU") throw;  // A plugin need not know.
     }
-    bool joint = placement.partitioned && std::ssize(c.devices.local) < c.devices.count() && communicates(text_of(loaded));
+    bool joint =
+        placement.partitioned && std::ssize(c.devices.local) < c.devices.count() && communicates(text_of(loaded));
     return std::unique_ptr<State>(new State{PythonObject(loaded), PythonObject(loaded.attr("execute_sharded")),
                                             PythonObject(handlers), results, placement, memory, origin,
                                             joint ? std::optional(std::hash<std::string>()(stablehlo)) : std::nullopt});
@@ -162,7 +169,8 @@ std::vector<BufferPtr> Executable::execute(std::span<const BufferPtr> arguments,
       arrays[i] = (placement.partitioned ? place(arguments[i]) : on_one_device(arguments[i]))->array.get();
     }
     if (state_->digest) {  // Different programs would exchange the wrong data, or abort.
-      py::module_::import("torch_xla._peers").attr("agree_on_program")(*state_->digest, take_digest_of_shared_uploads());
+      py::module_::import("torch_xla._peers")
+          .attr("agree_on_program")(*state_->digest, take_digest_of_shared_uploads());
     }
     for (int position : donated) arguments[position]->give_up();
     py::list outputs = state_->execute.get()(arrays).attr("consume_with_handlers")(state_->handlers.get());

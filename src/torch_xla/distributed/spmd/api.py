@@ -32,7 +32,9 @@ def convert_to_xla_partition_spec(tensor: Tensor, placements: "Sequence[Placemen
             raise NotImplementedError(f"distribute_tensor on xla supports Shard and Replicate, but got {placement!r}")
         if isinstance(placement, Shard):
             if not -tensor.dim() <= placement.dim < tensor.dim():
-                raise ValueError(f"distribute_tensor expected a dimension of {tuple(tensor.shape)}, but got {placement!r}")
+                raise ValueError(
+                    f"distribute_tensor expected a dimension of {tuple(tensor.shape)}, but got {placement!r}"
+                )
             dims[placement.dim].append(axis)
     return tuple(tuple(axes) if len(axes) > 1 else next(iter(axes), None) for axes in dims)
 

@@ -61,7 +61,9 @@ class _WithGradients(torch.autograd.Function):
 def mark_sharding_with_gradients(t: Tensor, mesh: Mesh, partition_spec: PartitionSpec) -> Tensor:
     """Shard `t`, and return a copy whose gradient is sharded alike."""
     check_on_device("mark_sharding_with_gradients", t)
-    marked: Tensor = _WithGradients.apply(t, sharding_for("mark_sharding_with_gradients", mesh, partition_spec, t.shape))
+    marked: Tensor = _WithGradients.apply(
+        t, sharding_for("mark_sharding_with_gradients", mesh, partition_spec, t.shape)
+    )
     return marked
 
 

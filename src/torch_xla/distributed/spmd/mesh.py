@@ -18,7 +18,9 @@ PartitionSpec = Sequence[Axis | Sequence[Axis] | None]
 class Mesh:
     """All the devices of all processes, as a grid of `mesh_shape` that `device_ids` fills in row-major order."""
 
-    def __init__(self, device_ids: ArrayLike, mesh_shape: Sequence[int], axis_names: Sequence[str] | None = None) -> None:
+    def __init__(
+        self, device_ids: ArrayLike, mesh_shape: Sequence[int], axis_names: Sequence[str] | None = None
+    ) -> None:
         self.device_ids: NDArray[Any] = np.array(device_ids).reshape(-1)
         self.mesh_shape = tuple(map(operator.index, mesh_shape))
         self.axis_names = None if axis_names is None else tuple(axis_names)
@@ -30,8 +32,12 @@ class Mesh:
         if math.prod(self.mesh_shape) != count or min(self.mesh_shape, default=1) < 1:
             raise ValueError(f"Mesh expected a shape that holds the {count} devices, but got {self.mesh_shape}")
         names = self.axis_names
-        if names is not None and not len(self.mesh_shape) == len(names) == len({n for n in names if isinstance(n, str)}):
-            raise ValueError(f"Mesh expected a different name for each axis of {self.mesh_shape}, but got {axis_names!r}")
+        if names is not None and not len(self.mesh_shape) == len(names) == len(
+            {n for n in names if isinstance(n, str)}
+        ):
+            raise ValueError(
+                f"Mesh expected a different name for each axis of {self.mesh_shape}, but got {axis_names!r}"
+            )
 
     def size(self) -> int:
         """Return the number of devices."""

@@ -118,5 +118,8 @@ class XLAShardedTensor(Tensor):
 
 
 # Optimizers take their fast paths only for the classes in these lists.
-for _types in (torch.utils._foreach_utils._foreach_supported_types, sys.modules["torch.optim.optimizer"]._foreach_supported_types):
+for _types in (
+    torch.utils._foreach_utils._foreach_supported_types,
+    sys.modules["torch.optim.optimizer"]._foreach_supported_types,
+):
     _types.append(XLAShardedTensor)

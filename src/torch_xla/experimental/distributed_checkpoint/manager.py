@@ -115,7 +115,9 @@ class CheckpointManager:
         torch_xla.sync()
         while len(self._pending) >= self._max_pending:
             self._pending.popleft().result()
-        state = {key: value.state_dict() if hasattr(value, "state_dict") else value for key, value in state_dict.items()}
+        state = {
+            key: value.state_dict() if hasattr(value, "state_dict") else value for key, value in state_dict.items()
+        }
         self._pending.append(self._writer.submit(self._write, step, tree_map(_frozen, with_host_shards(state))))
         return True
 

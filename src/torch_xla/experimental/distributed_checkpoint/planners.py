@@ -64,7 +64,9 @@ class _HostShards(Tensor):
 def with_host_shards(state: Any, download: bool = True) -> Any:
     """Return a copy of `state` in which this process's shards stand for each xla tensor."""
     materialize(state)
-    return map_tensors(lambda tensor: _HostShards.of(tensor, download) if tensor.device.type == "xla" else tensor, state)
+    return map_tensors(
+        lambda tensor: _HostShards.of(tensor, download) if tensor.device.type == "xla" else tensor, state
+    )
 
 
 class SPMDSavePlanner(DefaultSavePlanner):
