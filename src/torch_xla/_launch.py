@@ -47,7 +47,7 @@ def start(
     variables = {"MASTER_ADDR": host, "MASTER_PORT": port, "CPU_NUM_DEVICES": "1"}
     variables |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
     threads = torch.get_num_threads() // (1 if "OMP_NUM_THREADS" in os.environ else count)
-    return torch.multiprocessing.start_processes(  # type: ignore[attr-defined]
+    return torch.multiprocessing.start_processes(  # type: ignore[attr-defined, no-untyped-call]
         _run_replica, (variables, max(threads, 1), fn, *args), count, join, daemon, start_method
     )
 

@@ -39,11 +39,11 @@ _news = b""
 
 def gloo_group(store: dist.Store, rank: int, size: int, timeout: timedelta) -> "dist.ProcessGroupGloo":
     """Return a group for CPU tensors. PyTorch's own would listen on the address of the host's name."""
-    options = dist.ProcessGroupGloo._Options()
+    options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
     options._devices = [dist.ProcessGroupGloo.create_device(hostname=_store.own_address())]
     options._timeout = timeout
     with explained():
-        return dist.ProcessGroupGloo(store, rank, size, options)  # type: ignore[arg-type]
+        return dist.ProcessGroupGloo(store, rank, size, options)
 
 
 def _start_coordinator(host: str) -> bytes:

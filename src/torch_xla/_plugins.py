@@ -39,7 +39,7 @@ def _from_entry_points(device_type: str) -> Plugin | None:
 
 
 def process_options(device_type: str) -> dict[str, object]:
-    """Return the client options that tell XLA's GPU plugins this process's place. Processes on one host get a GPU each."""
+    """Return the options that tell XLA's GPU plugins this process's place. Processes on one host get a GPU each."""
     if _world.size() == 1 or device_type not in ("CUDA", "ROCM"):
         return {}
     options: dict[str, object] = {"node_id": _world.rank(), "num_nodes": _world.size()}

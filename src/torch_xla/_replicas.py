@@ -1,6 +1,7 @@
 """Collectives on xla tensors, among the ranks of a group that includes this one. Each is an op of the graph."""
 
 import collections
+import functools
 import sys
 from collections.abc import Sequence
 
@@ -39,10 +40,7 @@ def all_reduce(tensor: Tensor, reduction: str, group: Group) -> Tensor:
         return tensor.detach().clone()
     if reduction not in _BITWISE:
         return _record("all_reduce", tensor, group, reduction)
-    first, *others = all_gather(tensor, group)
-    for other in others:
-        first = _BITWISE[reduction](first, other)
-    return first
+    return functools.reduce(_BITWISE[reduction], all_gather(tensor, group).unbind())
 
 
 def all_reduce_many(tensors: Sequence[Tensor], reduction: str, group: Group) -> list[Tensor]:

@@ -28,7 +28,7 @@ _syncs_at_last_step: weakref.WeakKeyDictionary[torch.optim.Optimizer, int] = wea
 
 def outside_dynamo(function: Callable[P, R]) -> Callable[P, R]:
     """Make `torch.compile` break its graph at the function. Unlike `torch.compiler.disable`, this imports nothing."""
-    disabled = torch._disable_dynamo(function)  # Imports Dynamo at its first call.
+    disabled = torch._disable_dynamo(function)  # Imports Dynamo at its first call.  # type: ignore[attr-defined]
 
     @functools.wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:

@@ -110,7 +110,7 @@ def meet(ranks: Sequence[int], purpose: str, payload: bytes = b"") -> list[bytes
     keys = {rank: f"{name}: {rank}" for rank in ranks}
     deadline, pause = time.monotonic() + _world.timeout(), 0.001
     try:
-        store().multi_set([keys[_world.rank()]], [payload])  # type: ignore[list-item]
+        store().multi_set([keys[_world.rank()]], [payload])  # type: ignore[attr-defined]
         while not store().check(list(keys.values())):  # `wait` would be deaf to Ctrl-C.
             if time.monotonic() > deadline and (late := [rank for rank in ranks if not store().check([keys[rank]])]):
                 raise RuntimeError(

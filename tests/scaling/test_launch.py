@@ -55,7 +55,7 @@ def test_services_listen_on_the_given_address_alone_which_by_default_is_loopback
         dist.init_process_group("xla", init_method="xla://")
         dist.all_reduce(x := torch.ones(1, device="xla"))
         assert x.item() == 2
-        server = xp.start_server({free_port()}, **{dict(address=address) if address else {}})
+        server = xp.start_server({free_port()}, {f"address={address!r}" if address else ""})
         own = [psutil.Process(), *psutil.Process().children()]
         found = [c.laddr.ip for process in own for c in process.net_connections() if c.status == "LISTEN"]
         print("listening:", *{{ip.removeprefix("::ffff:") for ip in found}}, ".")

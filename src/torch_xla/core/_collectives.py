@@ -42,7 +42,7 @@ def _as_rows(caller: str, tensor: Tensor, dim: int, count: int, group: Sequence[
             f"got {count} parts of dimension {dim} of {tuple(tensor.shape)}"
         )
     dim %= tensor.dim()
-    return tensor.unflatten(dim, (count, tensor.size(dim) // count)).movedim(dim, 0)
+    return torch.unflatten(tensor, dim, (count, tensor.size(dim) // count)).movedim(dim, 0)
 
 
 @_outside_dynamo

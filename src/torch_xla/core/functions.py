@@ -49,7 +49,7 @@ class _AllReduce(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        total = _AllReduce.apply(grad, "sum", ctx.group)
+        total = _AllReduce.apply(grad, "sum", ctx.group)  # type: ignore[no-untyped-call]
         if ctx.reduction == "sum":
             return total, None, None
         with torch.enable_grad():
@@ -73,7 +73,7 @@ class _AllGather(torch.autograd.Function):
 def all_reduce(reduce_type: str, value: Tensor, scale: float = 1.0, groups: Groups = None) -> Tensor:
     """Combine the replicas' values, and multiply by `scale`."""
     check_reduction("all_reduce", reduce_type)
-    return scaled(_AllReduce.apply(value, reduce_type, own_group("all_reduce", groups)), scale)
+    return scaled(_AllReduce.apply(value, reduce_type, own_group("all_reduce", groups)), scale)  # type: ignore[no-untyped-call]
 
 
 @outside_dynamo
@@ -82,5 +82,5 @@ def all_gather(value: Tensor, dim: int = 0, groups: Groups = None) -> Tensor:
     value = torch.atleast_1d(value)
     value.size(dim)  # Raises before the others start to wait.
     dim %= value.dim()
-    stacked: Tensor = _AllGather.apply(value, own_group("all_gather", groups))
+    stacked: Tensor = _AllGather.apply(value, own_group("all_gather", groups))  # type: ignore[no-untyped-call]
     return stacked.movedim(0, dim).flatten(dim, dim + 1)

@@ -14,7 +14,7 @@ from urllib.parse import parse_qs, urlparse
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import _create_work_from_future, _DistributedBackendOptions
+from torch._C._distributed_c10d import _create_work_from_future, _DistributedBackendOptions  # type: ignore[attr-defined]
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_xla import _XLAC, _peers, _replicas, _store, _world
@@ -31,7 +31,8 @@ def _tensors_in(tree: object) -> list[Tensor]:
 def _finished(outputs: object) -> dist.Work:
     future: torch.futures.Future[list[Tensor]] = torch.futures.Future()
     future.set_result(_tensors_in(outputs))
-    return _create_work_from_future(future)
+    work: dist.Work = _create_work_from_future(future)
+    return work
 
 
 class _HostWork(dist.Work):
@@ -99,7 +100,7 @@ class ProcessGroupXla(dist.ProcessGroup):
 
     def __init__(self, store: dist.Store, ranks: Sequence[int], timeout: timedelta) -> None:
         rank = ranks.index(_world.rank())
-        super().__init__(rank, len(ranks))
+        super().__init__(rank, len(ranks))  # type: ignore[call-arg]
         self._ranks = list(ranks)
         self._host = dist.ProcessGroup(store, rank, len(ranks))
         _XLAC.launch_collectives("a new process group")
@@ -117,7 +118,7 @@ class ProcessGroupXla(dist.ProcessGroup):
         _replicas.finish()
 
     def _reduce(self, combine: Callable[[Tensor, str, list[int]], Tensor], tensor: Tensor, opts: Any) -> Tensor:
-        op = _Op.SUM if opts is None else getattr(opts, "reduceOp", opts)
+        op: Any = _Op.SUM if opts is None else getattr(opts, "reduceOp", opts)
         for name, reduction in _REDUCTIONS.items():
             if op == getattr(_Op, name):
                 result = combine(tensor, reduction, self._ranks)
@@ -213,7 +214,7 @@ def _take_settings(rank: int, size: int, timeout: timedelta | None) -> None:
     if size > 1:
         os.environ.update(RANK=str(rank), WORLD_SIZE=str(size))
     if timeout not in (None, dist.default_pg_timeout) and not _XLAC.runtime_started():
-        os.environ[_world.TIMEOUT] = str(max(round(timeout.total_seconds()), 1))  # type: ignore[union-attr]
+        os.environ[_world.TIMEOUT] = str(max(round(timeout.total_seconds()), 1))
 
 
 def _create_group(options: _DistributedBackendOptions, _: object) -> ProcessGroupXla:

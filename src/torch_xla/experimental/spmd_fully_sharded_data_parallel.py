@@ -31,14 +31,15 @@ def _before_loading(_: nn.Module, state: dict[str, Any], *__: object) -> None:
 
 
 @functools.cache
-def _subclass(mixin: type, original: type) -> type:
+def _subclass(bases: tuple[type, type]) -> type:
+    original = bases[1]
     # Libraries look a model up, and save it, by the name of its class.
     names = {"__module__": original.__module__, "__qualname__": original.__qualname__}
-    return type(original.__name__, (mixin, original), {"_fsdp_bases": (mixin, original), **names})
+    return type(original.__name__, bases, {"_fsdp_bases": bases, **names})
 
 
-def _blank(mixin: type, original: type) -> Any:
-    return object.__new__(_subclass(mixin, original))
+def _blank(*bases: type) -> Any:
+    return object.__new__(_subclass(bases))
 
 
 class SpmdFullyShardedDataParallel:
@@ -62,7 +63,7 @@ class SpmdFullyShardedDataParallel:
         if not isinstance(module, nn.Module):
             raise TypeError(f"{_NAME} expected a module, but got {type(module).__name__}")
         if not isinstance(module, SpmdFullyShardedDataParallel):
-            module.__class__ = _subclass(cls, type(module))
+            module.__class__ = _subclass((cls, type(module)))  # type: ignore[arg-type]
         return module
 
     def __init__(

@@ -46,7 +46,7 @@ def xla_distribute_tensor(
     mesh = convert_to_xla_mesh(device_mesh)
     if placements is not None and len(placements) != device_mesh.ndim:
         raise ValueError(
-            f"distribute_tensor expected a placement for each of the mesh's {device_mesh.ndim} axes, but got {placements}"
+            f"distribute_tensor expected a placement for each of {device_mesh.ndim} mesh axes, but got {placements}"
         )
     spec = convert_to_xla_partition_spec(tensor, placements or ())
     if tensor.device.type == "xla":
@@ -58,7 +58,7 @@ def shard_evenly(parameter: Tensor, mesh: Mesh, axes: Sequence[str | int]) -> No
     """Split an unmarked parameter over `axes`, along its first dimension that divides, or else along its longest."""
     if parameter.dim() == 0 or _XLAC._get_xla_sharding_spec(parameter):
         return
-    sizes = {**dict(enumerate(mesh.mesh_shape)), **mesh.shape()}
+    sizes: dict[str | int, int] = dict([*enumerate(mesh.mesh_shape), *mesh.shape().items()])
     parts = math.prod(sizes[axis] for axis in axes)
     longest = parameter.shape.index(max(parameter.shape))
     chosen = next((dim for dim, size in enumerate(parameter.shape) if size % parts == 0), longest)

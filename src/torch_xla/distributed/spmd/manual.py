@@ -1,4 +1,4 @@
-"""Manual sharding: between its two calls, the program works on one device's shard, and each device runs it on its own."""
+"""Manual sharding: between its two calls, the program works on one shard, and each device runs it on its own."""
 
 import math
 from collections.abc import Sequence
@@ -47,7 +47,7 @@ def enable_manual_sharding(t: Tensor, partition_spec: PartitionSpec, *, mesh: Me
     ways = tuple(sharding.ways(dim) for dim in range(t.dim()))
     if any(size % parts or size == 0 for size, parts in zip(t.shape, ways, strict=True)):
         raise ValueError(f"enable_manual_sharding expected sizes that {ways} divide, but got {tuple(t.shape)}")
-    local = _ToLocal.apply(t, sharding)
+    local = _ToLocal.apply(t, sharding)  # type: ignore[no-untyped-call]
     return XLAShardedTensor.of(local, mesh, partition_spec, local)
 
 
@@ -66,5 +66,5 @@ def disable_manual_sharding(
             f"disable_manual_sharding expected the full shape {whole_shape} for shards of {tuple(t.shape)}, "
             f"but got {tuple(full_shape)}"
         )
-    whole = _ToGlobal.apply(t, sharding, mesh.size() // math.prod(ways))
+    whole = _ToGlobal.apply(t, sharding, mesh.size() // math.prod(ways))  # type: ignore[no-untyped-call]
     return XLAShardedTensor.of(whole, mesh, partition_spec, whole)

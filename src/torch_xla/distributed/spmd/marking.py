@@ -54,14 +54,14 @@ class _WithGradients(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _WithGradients.apply(grad.clone(), ctx.sharding), None
+        return _WithGradients.apply(grad.clone(), ctx.sharding), None  # type: ignore[no-untyped-call]
 
 
 @outside_dynamo
 def mark_sharding_with_gradients(t: Tensor, mesh: Mesh, partition_spec: PartitionSpec) -> Tensor:
     """Shard `t`, and return a copy whose gradient is sharded alike."""
     check_on_device("mark_sharding_with_gradients", t)
-    marked: Tensor = _WithGradients.apply(
+    marked: Tensor = _WithGradients.apply(  # type: ignore[no-untyped-call]
         t, sharding_for("mark_sharding_with_gradients", mesh, partition_spec, t.shape)
     )
     return marked

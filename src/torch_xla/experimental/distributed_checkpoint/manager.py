@@ -136,7 +136,7 @@ class CheckpointManager:
         if version != _VERSION:
             raise ValueError(f"expected a checkpoint of version {_VERSION}, but {folder} has version {version}")
         torch_xla.sync()
-        dcp.load(state_dict, checkpoint_id=folder, planner=SPMDLoadPlanner(), **self._where())  # type: ignore[attr-defined]
+        dcp.load(state_dict, checkpoint_id=folder, planner=SPMDLoadPlanner(), **self._where())
 
     def _where(self) -> dict[str, Any]:
         return {"process_group": self._group, "no_dist": self._group is None}
@@ -152,7 +152,7 @@ class CheckpointManager:
             for leftover in self.base_path.glob("[0-9]*.partial"):
                 shutil.rmtree(leftover)
         self._barrier()
-        dcp.save(state, checkpoint_id=partial, **self._where())  # type: ignore[attr-defined]
+        dcp.save(state, checkpoint_id=partial, **self._where())
         if is_first:
             with open(partial / _MANIFEST, "w") as manifest:
                 json.dump({"version": _VERSION}, manifest)
