@@ -218,6 +218,14 @@ def test_ddp_trains_as_one_process_does_with_one_graph_for_each_step(options):
     same(twin.module.state_dict(), trained_alone(model, data))
 
 
+def test_torch_compile_takes_a_ddp_model():
+    model, (x, y) = Network(), batches(1)[0]
+    twin = DistributedDataParallel(own_copy(model))
+    F.cross_entropy(torch.compile(twin, backend="openxla")(x[RANK].to("xla")), y[RANK].to("xla")).backward()
+    F.cross_entropy(model(x.flatten(0, 1)), y.flatten()).backward()
+    same([p.grad for p in twin.parameters()], [p.grad for p in model.parameters()])
+
+
 def test_ddp_accumulates_and_finds_unused_parameters():
     model, data = Network(), batches(4)
     twin = own_copy(model)

@@ -18,6 +18,7 @@ from torch._C._distributed_c10d import _create_work_from_future, _DistributedBac
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_xla import _XLAC, _peers, _replicas, _store, _world
+from torch_xla._step import outside_dynamo
 
 _Op = dist.ReduceOp
 _REDUCTIONS = {"SUM": "sum", "AVG": "sum", "PRODUCT": "mul", "MIN": "min", "MAX": "max"}
@@ -62,6 +63,7 @@ class _HostWork(dist.Work):
 def _on_host(name: str, blocking: bool = True) -> Callable[..., dist.Work]:
     """Return the method that runs the collective `name` with gloo. Its first argument holds what it writes."""
 
+    @outside_dynamo
     def method(self: "ProcessGroupXla", *args: Any, **kwargs: Any) -> dist.Work:
         if self.launches_collectives:
             _XLAC.launch_collectives(f"torch.distributed's {name}")
@@ -82,6 +84,7 @@ def _on_host(name: str, blocking: bool = True) -> Callable[..., dist.Work]:
 def _in_graph(record: Callable[..., bool | None]) -> Callable[..., dist.Work]:
     """Return the method that records a collective, or runs it on the host if it cannot or `record` returns False."""
 
+    @outside_dynamo
     @functools.wraps(record)
     def method(self: "ProcessGroupXla", *args: Any, **kwargs: Any) -> dist.Work:
         if not _world.is_spmd() and all(tensor.device.type == "xla" for tensor in _tensors_in(args)):
