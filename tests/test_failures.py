@@ -161,6 +161,17 @@ def test_exiting_with_work_in_flight_is_clean():
     assert not result.stderr
 
 
+def test_exiting_waits_for_the_autograd_thread():
+    # That thread frees the pass's Python objects after backward() has returned, and may still be at it on exit.
+    result = run_python("""
+        import torch
+        x = torch.ones(4, device="xla", requires_grad=True)
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, lambda tensor: tensor):
+            (x * x).sum().backward()
+    """)
+    assert not result.stderr
+
+
 def test_a_forked_child_raises_where_it_would_hang():
     printed = run_python("""
         import os, torch

@@ -10,17 +10,11 @@ from torch_xla import (
     _custom_ops,
     _explain,
     _hub_kernels,
-    _replicas,
+    _shutdown,
     _torch_hooks,
     _world,
 )
 from torch_xla._environment import flag
-
-
-def _finish_work_in_flight() -> None:
-    # XLA's threads must not call into an interpreter that is shutting down.
-    if _XLAC.runtime_started() and not _XLAC.in_bad_fork():
-        _replicas.finish()
 
 
 def run() -> None:
@@ -34,4 +28,4 @@ def run() -> None:
     _torch_hooks.install()
     _hub_kernels.install()
     _custom_ops.install()
-    atexit.register(_finish_work_in_flight)
+    atexit.register(_shutdown.finish_work_in_flight)
