@@ -147,7 +147,7 @@ def _ended_ranks() -> list[int]:
 def explain(error: BaseException) -> str:
     """Return the error's text, after its cause if that lies with another process."""
     text = str(error)
-    if "gloo" not in text.lower():
+    if "gloo" not in text.lower() or "a peer " in text:  # The second has been explained on its way here.
         return text
     if any(sign in text.lower() for sign in ("timed out", "timeout")):
         ended = f" ({_store.describe(ranks)} ended)" if (ranks := _ended_ranks()) else ""

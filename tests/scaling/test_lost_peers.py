@@ -27,6 +27,7 @@ def survivors_error(work, victim, fault, seconds):
     source = PROGRAM.format(setup=WORK[work][0], work=WORK[work][1], victim=victim, fault=fault)
     ((status, output),) = ranks(source, awaited=[1 - victim], PJRT_DEVICE="CPU", XLA_PEER_TIMEOUT=str(seconds))
     assert status == 1, output  # An exception, and no abort.
+    assert all(line.count("a peer ") <= 1 for line in output.splitlines())
     return output
 
 
