@@ -20,6 +20,7 @@ import torch_xla.debug.metrics as met
 import torch_xla.distributed.parallel_loader as pl
 import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
+from tests.helpers import stablehlo
 from torch_xla import amp, backends
 from torch_xla.distributed import fsdp
 from torch_xla.experimental.custom_kernel import flash_attention
@@ -309,11 +310,17 @@ def test_flash_attention(causal, extras):
     assert_close(flash_attention(*operands, causal, **options).cpu(), scores.softmax(-1) @ v)
 
 
-def test_matmul_precision():
-    before = backends.get_mat_mul_precision()
-    backends.set_mat_mul_precision("high")
-    assert backends.get_mat_mul_precision() == "high"
-    backends.set_mat_mul_precision(before)
+@pytest.mark.parametrize("product", [torch.matmul, torch.conv1d])
+def test_matmul_precision(product):
+    x, before = torch.arange(8.0).reshape(2, 2, 2), backends.get_mat_mul_precision()
+    backends.set_mat_mul_precision("highest")
+    try:
+        assert backends.get_mat_mul_precision() == "highest"
+        y = product(x.to("xla"), x.to("xla"))
+        assert "HIGHEST" in stablehlo(y)
+        assert_close(y.cpu(), product(x, x))
+    finally:
+        backends.set_mat_mul_precision(before)
     with pytest.raises(ValueError, match="got 'low'"):
         backends.set_mat_mul_precision("low")
 
