@@ -1,12 +1,13 @@
 """Random programs of views, writes, syncs, host reads and backward passes, with every live tensor checked."""
 
 import random
+import re
 
 import pytest
 import torch
 
 import torch_xla
-from tests.helpers import assert_same_as_cpu, compiles
+from tests.helpers import assert_same_as_cpu, compiles, stablehlo
 
 
 def random_slice(rng, x):
@@ -119,6 +120,19 @@ def test_strides_are_eagers():
         return [result.stride() for result in results]
 
     assert strides("xla") == strides("cpu")
+
+
+def test_a_dense_view_of_flat_memory_is_a_slice():
+    def program(device):  # As DDP lays gradients out in a bucket.
+        bucket = torch.arange(40.0).to(device)
+        view = bucket.as_strided((2, 3, 4), (12, 4, 1), 7)
+        view.mul_(2)
+        results = bucket + 1, view + 1
+        if device == "xla":
+            assert not re.search("gather|scatter", stablehlo(*results))
+        return results
+
+    assert_same_as_cpu(program)
 
 
 def test_moving_offsets_compile_twice_and_stay_right():
