@@ -28,13 +28,13 @@ Value convolve(const Value& lhs, const Value& rhs, const Ints& shape, const Conv
     return keep_whole(x, range(!grouped ? 2 : has_batch && how.batch_groups == 1 ? 1 : 0, x.rank()));
   };
   std::string precision = str("#stablehlo<precision ", product_precision, '>');
-  Value convolved = emit(
-      "stablehlo.convolution", {guard(lhs, true), guard(convert(rhs, lhs.dtype()), false)}, result,
-      str("dimension_numbers = #stablehlo.conv<", layout(how.lhs), 'x', layout(how.rhs), "->", layout(how.result),
-          ">, window_strides = ", array(how.strides), ", padding = dense<[", padding, "]> : tensor<", spatial.size(),
-          "x2xi64>, lhs_dilation = ", array(how.lhs_dilation), ", rhs_dilation = ", array(how.rhs_dilation),
-          ", feature_group_count = ", how.feature_groups, ", batch_group_count = ", how.batch_groups,
-          ", precision_config = [", precision, ", ", precision, ']'));
+  Value convolved =
+      emit("stablehlo.convolution", {guard(lhs, true), guard(convert(rhs, lhs.dtype()), false)}, result,
+           str("dimension_numbers = #stablehlo.conv<", layout(how.lhs), 'x', layout(how.rhs), "->", layout(how.result),
+               ">, window_strides = ", array(how.strides), ", padding = dense<[", padding, "]> : tensor<",
+               spatial.size(), "x2xi64>, lhs_dilation = ", array(how.lhs_dilation),
+               ", rhs_dilation = ", array(how.rhs_dilation), ", feature_group_count = ", how.feature_groups,
+               ", batch_group_count = ", how.batch_groups, ", precision_config = [", precision, ", ", precision, ']'));
   return guard(convolved, true);
 }
 
