@@ -8,9 +8,10 @@ import subprocess
 import sys
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -32,15 +33,30 @@ class Peers:
     lifeline: int  # A bare descriptor, so that it stays open until the process has gone.
 
 
+T = TypeVar("T")
+
 _lock = threading.Lock()
 _joined: Peers | None = None
 _news = b""
 
 
+def start_transport(create: Callable[..., T], *args: object, hostname: str) -> T:
+    """Call `create`, which starts gloo's socket thread, so that this thread preempts no other when it wakes.
+
+    It spins while a sender holds the connection's lock, so preempting the sender would cost a whole time slice.
+    """
+    with contextlib.ExitStack() as restore:
+        with contextlib.suppress(OSError):  # A sandbox may refuse, which only costs time.
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # A new thread inherits it.
+                restore.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        return create(*args, hostname=hostname)
+
+
 def gloo_group(store: dist.Store, rank: int, size: int, timeout: timedelta) -> "dist.ProcessGroupGloo":
     """Return a group for CPU tensors. PyTorch's own would listen on the address of the host's name."""
     options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-    options._devices = [dist.ProcessGroupGloo.create_device(hostname=_store.own_address())]
+    options._devices = [start_transport(dist.ProcessGroupGloo.create_device, hostname=_store.own_address())]
     options._timeout = timeout
     with explained():
         return dist.ProcessGroupGloo(store, rank, size, options)

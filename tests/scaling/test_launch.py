@@ -64,3 +64,19 @@ def test_services_listen_on_the_given_address_alone_which_by_default_is_loopback
     for status, output in ranks(source, PJRT_DEVICE="CPU", MASTER_ADDR=address):
         assert status == 0, output
         assert f"listening: {address or '127.0.0.1'} ." in output
+
+
+def test_gloos_socket_threads_alone_give_up_preemption():
+    source = """
+        import os, torch, torch.distributed as dist, torch_xla.distributed.xla_backend
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+        dist.init_process_group("xla", init_method="xla://")
+        dist.all_reduce(x := torch.ones(1, device="xla"))
+        assert x.item() == 2
+        policies = [os.sched_getscheduler(int(thread)) for thread in os.listdir("/proc/self/task")]
+        assert policies.count(os.SCHED_BATCH) == 3, policies  # The peers' group, the backend's and XLA's.
+        assert os.sched_getscheduler(0) == os.SCHED_OTHER
+        dist.barrier()
+    """
+    for status, output in ranks(source):
+        assert status == 0, output

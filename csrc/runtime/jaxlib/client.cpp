@@ -59,7 +59,9 @@ py::object make_cpu_client(const Client& c, const py::object& peers) {
   if (peers.is_none()) return c.xla.attr("make_cpu_client")("num_devices"_a = count);
   // Processes share their host's cores, so each takes as many threads as PyTorch was given.
   Variable threads("PJRT_NPROC", variable_or("PJRT_NPROC", py::str(peers.attr("threads"))));
-  py::object gloo = jaxlib("_jax").attr("make_gloo_tcp_collectives")(c.coordinator, "hostname"_a = peers.attr("host"));
+  py::object start = py::module_::import("torch_xla._peers").attr("start_transport");
+  py::object gloo =
+      start(jaxlib("_jax").attr("make_gloo_tcp_collectives"), c.coordinator, "hostname"_a = peers.attr("host"));
   return c.xla.attr("make_cpu_client")("num_devices"_a = count, "distributed_client"_a = c.coordinator,
                                        "node_id"_a = peers.attr("rank"), "num_nodes"_a = peers.attr("size"),
                                        "collectives"_a = gloo);
