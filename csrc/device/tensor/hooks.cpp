@@ -12,6 +12,9 @@ namespace {
 
 // PyTorch finds generators and pinned memory here.
 struct Hooks final : at::XLAHooksInterface {
+  Hooks() = default;
+  explicit Hooks(at::XLAHooksArgs /*empty*/) {}  // Older PyTorch's registry passes this.
+
   void init() const override {}
   bool hasXLA() const override { return true; }
   bool isBuilt() const override { return true; }

@@ -91,6 +91,10 @@ py::module_ jaxlib(const std::string& name) {
   return py::module_::import(("jaxlib." + name).c_str());
 }
 
+bool jaxlib_is_at_least(int major, int minor) {
+  return jaxlib("version").attr("__version_info__") >= py::make_tuple(major, minor);
+}
+
 Client::Client(ClientConfig configuration) : config(std::move(configuration)) {
   check_room_to_start();
   coordinator = config.size == 1 ? py::none() : connect(config);

@@ -35,6 +35,7 @@ auto with_python(const char* doing, Function function) {
 // The rest needs the GIL.
 
 py::module_ jaxlib(const std::string& name);
+bool jaxlib_is_at_least(int major, int minor);
 
 struct Client {
   explicit Client(ClientConfig configuration);

@@ -25,7 +25,7 @@ py::list compile_options(const Client& c, const Placement& placement) {
     }
     overrides.append(py::make_tuple("xla_disable_hlo_passes", disabled));
     // The older code generator compiles twice as fast, runs no slower, and is the one that heeds the vector width.
-    overrides.append(py::make_tuple("xla_cpu_use_fusion_emitters", false));
+    if (!jaxlib_is_at_least(0, 11)) overrides.append(py::make_tuple("xla_cpu_use_fusion_emitters", false));
     // The YNNPACK fusions give wrong sums past 32,768 columns, drop NaN from maxima, and crash at rank 7.
     overrides.append(py::make_tuple("xla_cpu_experimental_ynn_fusion_type", ""));
 #ifdef __x86_64__
@@ -141,11 +141,12 @@ Executable::Executable(const std::string& stablehlo, const std::vector<hlo::Type
     auto [loaded, origin] = load_or_compile(c, module, placement);
 
     py::list handlers;
+    py::dict unchecked = jaxlib_is_at_least(0, 11) ? py::dict() : py::dict("_skip_checks"_a = true);
     for (size_t i = 0; i < results.size(); ++i) {
       const hlo::Sharding* sharding = placement.partitioned ? placement.results[i] : nullptr;
       hlo::Type stored = sharding != nullptr ? sharding->padded_type(results[i]) : results[i];
       handlers.append(
-          c.xla.attr("array_result_handler")(c.abstract_value(stored), c.array_sharding(sharding), true, true));
+          c.xla.attr("array_result_handler")(c.abstract_value(stored), c.array_sharding(sharding), true, **unchecked));
     }
     Memory memory;
     try {
