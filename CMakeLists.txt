@@ -32,10 +32,34 @@ ask_python(TORCH_DIR "util.find_spec('torch').submodule_search_locations[0]")
 ask_python(TORCH_VERSION "metadata.version('torch').partition('+')[0]")
 ask_python(JAXLIB_DIR "util.find_spec('jaxlib').submodule_search_locations[0]")
 
+option(CMAKE_UNITY_BUILD "Compile each folder as one file, which reads PyTorch's headers once" ON)
+
 file(GLOB_RECURSE SOURCES CONFIGURE_DEPENDS csrc/*.cpp)
-list(FILTER SOURCES EXCLUDE REGEX "/csrc/kernels/cpu/")
+file(GLOB LOWERINGS csrc/lowering/*.cpp csrc/kernels/cuda/*.cpp)
+list(FILTER SOURCES EXCLUDE REGEX "/csrc/kernels/cpu/(math|simd)/")
+list(REMOVE_ITEM SOURCES ${LOWERINGS})
 Python_add_library(_XLAC MODULE WITH_SOABI ${SOURCES})
+set_target_properties(_XLAC PROPERTIES UNITY_BUILD_MODE GROUP)
+foreach(source ${SOURCES})
+  cmake_path(GET source PARENT_PATH folder)
+  string(REGEX REPLACE ".*/csrc/" "" folder ${folder})
+  string(MAKE_C_IDENTIFIER ${folder} group)
+  set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
+endforeach()
+
+# A part of the extension that includes no PyTorch, and has an optimization level of its own.
+function(add_objects name level)
+  add_library(${name} OBJECT ${ARGN})
+  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/csrc)
+  target_compile_options(${name} PRIVATE ${level} $<TARGET_PROPERTY:_XLAC,COMPILE_OPTIONS>)
+  set_target_properties(${name} PROPERTIES POSITION_INDEPENDENT_CODE ON UNITY_BUILD OFF)
+  target_link_libraries(_XLAC PRIVATE ${name})
+endfunction()
+
 add_subdirectory(csrc/kernels/cpu)
+# Lowerings run once for each compile, so the time to build them matters more than the time to run them.
+add_objects(lowerings -Og ${LOWERINGS})
+target_precompile_headers(lowerings PRIVATE csrc/lowering/lowering.h)
 
 target_include_directories(_XLAC PRIVATE csrc)
 target_include_directories(_XLAC SYSTEM PRIVATE
@@ -44,10 +68,6 @@ target_compile_options(_XLAC PRIVATE -Wall -Wextra)
 target_link_directories(_XLAC PRIVATE ${TORCH_DIR}/lib)
 target_link_libraries(_XLAC PRIVATE torch_cpu c10 torch_python ${CMAKE_DL_LIBS})
 set_target_properties(_XLAC PROPERTIES INSTALL_RPATH "$ORIGIN/../torch/lib")
-
-# Lowerings run once for each compile, so the time to build them matters more than the time to run them.
-file(GLOB LOWERINGS csrc/lowering/*.cpp)
-set_source_files_properties(${LOWERINGS} PROPERTIES COMPILE_OPTIONS -Og)
 
 if(LAZULI_SANITIZE)
   target_compile_options(_XLAC PRIVATE -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all -O0 -g1)

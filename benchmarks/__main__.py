@@ -3,7 +3,8 @@
 The backend `xla` compiles at once; `xla-never` interprets, and `xla-auto` is timed once it has chosen to compile.
 Each backend has its own process. After four warm-up steps they are timed in short, interleaved bursts, so that a change
 in the machine's load affects all equally. A time is valid only if the fourth step's losses agree and no op
-fell back to a CPU kernel.
+fell back to a CPU kernel. `xla-replay` is under `torch_xla.compile(replay=True)`. With PJRT_DEVICE=CUDA, the peers run
+on CUDA too, and all backends warm up at the same time.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import dataclasses
 import math
 import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -19,7 +21,7 @@ import torch
 from benchmarks import chart, machine, report, whole_jobs
 from benchmarks.jobs import JOBS
 from benchmarks.worker import Worker
-from benchmarks.workloads import BACKENDS, STANDARD, WORKLOADS
+from benchmarks.workloads import BACKENDS, FOR_GPUS, ON_GPU, STANDARD, WORKLOADS
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -49,7 +51,7 @@ def parse_arguments() -> argparse.Namespace:
     if args.rounds is None:
         args.rounds = 9 if args.jobs is None else 3
     if args.workloads == ["all"]:
-        args.workloads = list(WORKLOADS)
+        args.workloads = [name for name in WORKLOADS if ON_GPU or name not in FOR_GPUS]
     args.workloads = args.workloads or (["mlp"] if args.memory else list(STANDARD))
     peers = [peer.strip() for peer in args.peers.split(",")]
     for kind, names, known in (("workload", args.workloads, WORKLOADS), ("peer", peers, BACKENDS)):
@@ -63,6 +65,10 @@ def parse_arguments() -> argparse.Namespace:
             parser.error(f"--{option.replace('_', '-')} must be positive")
     if args.processes > 1 and any(WORKLOADS[name].cache for name in args.workloads):
         parser.error("--processes needs a training workload")
+    if ON_GPU and not torch.cuda.is_available():
+        parser.error("with PJRT_DEVICE=CUDA the peers run on CUDA, which needs a GPU and a CUDA build of torch")
+    if ON_GPU and (args.jobs is not None or args.processes > 1):
+        parser.error("--jobs and --processes run only on the CPU")
     cores = len(os.sched_getaffinity(0))
     if args.threads is not None and not 1 <= args.threads <= cores:
         parser.error(f"--threads must be from 1 to {cores}, the number of cores here")
@@ -83,15 +89,23 @@ def start(name: str, backend: str, args: argparse.Namespace) -> Worker:
 
 def measure(name: str, args: argparse.Namespace) -> report.Result:
     generates = WORKLOADS[name].cache is not None  # `generate` calls the model itself, not a compiled wrapper.
-    backends = [backend for backend in args.backends if not (generates and backend in ("inductor", "xla-compiled"))]
-    gflop = 0 if generates else machine.step_gflop(name, args.batch_multiplier)
+    backends = [
+        backend
+        for backend in args.backends
+        if not (generates and backend in ("inductor", "xla-compiled", "xla-replay"))
+    ]
+    gflop = 0 if generates or ON_GPU else machine.step_gflop(name, args.batch_multiplier)
     machine.wait_until_idle()
-    workers, runs = {}, {}
+    workers = {}
     with contextlib.ExitStack() as stack:
-        for backend in backends:
+
+        def warm_up(backend: str) -> report.Run:
             print(f"{name}: warming up {backend}", file=sys.stderr)
             workers[backend] = stack.enter_context(start(name, backend, args))
-            runs[backend] = report.Run(**workers[backend].call("warm_up"))
+            return report.Run(**workers[backend].call("warm_up"))
+
+        in_parallel = stack.enter_context(ThreadPoolExecutor(len(backends))).map if ON_GPU else map
+        runs = dict(zip(backends, in_parallel(warm_up, backends), strict=True))
         print(f"{name}: timing {args.rounds} rounds", file=sys.stderr)
         for index in range(args.rounds):
             first = index % len(backends)
@@ -115,6 +129,8 @@ def main() -> int:
         limit_threads(args.threads)
     precision = "bfloat16 autocast" if args.autocast else "float32"
     setting = f"{machine.cpu_name()}, {len(os.sched_getaffinity(0))} cores, torch {torch.__version__}, {precision}"
+    if ON_GPU:
+        setting = f"{torch.cuda.get_device_name()}, {setting}"
     if args.batch_multiplier != 1:
         setting += f", batches times {args.batch_multiplier:g}"
     if args.processes > 1:
@@ -136,14 +152,14 @@ def main() -> int:
 
     results, failed, rate = [], False, 0.0
     for name in args.workloads:
-        rate = max(rate, machine.matmul_gflops())
+        rate = 0 if ON_GPU else max(rate, machine.matmul_gflops())
         try:
             results.append(measure(name, args))
         except ChildProcessError as error:
             print(f"error: {error}", file=sys.stderr)
             failed = True
     if results:
-        print(f"{setting}, {args.rounds} rounds. Best float32 matmul: {rate:.0f} GFLOP/s.\n")
+        print(f"{setting}, {args.rounds} rounds." + (f" Best float32 matmul: {rate:.0f} GFLOP/s.\n" if rate else "\n"))
         print(report.render(results, rate))
     if args.chart and (valid := [result for result in results if not result.faults()]):
         args.chart.write_text(chart.render(valid, setting))

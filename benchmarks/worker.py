@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from benchmarks import machine
-from benchmarks.workloads import WORKLOADS, Generation, TrainingStep, steps_in
+from benchmarks.workloads import ON_GPU, WORKLOADS, Generation, TrainingStep, steps_in
 
 WARM_UP_STEPS = 4
 MOST_STEPS_BEFORE_A_COMPILE = 20_000
@@ -56,12 +56,15 @@ class Session:
         return {"warm_up_seconds": time.perf_counter() - start, "loss": losses[-1]}
 
     def burst(self, seconds: float) -> float:
-        """Run steps for about this long, and return their mean time."""
+        """Run steps for about this long, and return their mean time. On a GPU, only the last is waited for."""
         steps = steps_in(seconds, self._step)  # Its untimed step warms the CPU's caches again.
         start = time.perf_counter()
-        for _ in range(steps):
-            self._step()
+        overlaps = ON_GPU and isinstance(self._step, TrainingStep)
+        for left in reversed(range(steps)):
+            self._step.launch() if overlaps and left else self._step()
             self._recording.append(self._step.recording_seconds)
+        if self._step.device == "cuda":
+            torch.cuda.synchronize()
         return (time.perf_counter() - start) / steps
 
     def profile(self) -> str:
@@ -79,6 +82,8 @@ class Session:
     def totals(self) -> dict[str, Any]:
         """Return the peak memory and, on the xla device, the compiles, fallbacks and median recording time."""
         totals: dict[str, Any] = {"peak_mib": machine.memory_mib(peak=True)}
+        if ON_GPU:
+            totals["peak_mib"] = torch.get_device_module(self._step.device).max_memory_allocated() / 2**20
         if self._step.device == "xla":
             from torch_xla.debug import metrics
 
@@ -152,7 +157,8 @@ def _serve() -> None:
     for line in sys.stdin:
         method, args = json.loads(line)
         result = getattr(session, method)(*args)
-        machine.wait_until_idle()
+        if not ON_GPU:  # CUDA's threads poll, and there are cores to spare.
+            machine.wait_until_idle()
         print(json.dumps(result), file=replies, flush=True)
 
 

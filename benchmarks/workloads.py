@@ -1,5 +1,6 @@
 """The workloads: each is a model, one batch, and a whole training step or a whole generation on it."""
 
+import os
 import time
 import zlib
 from collections.abc import Callable
@@ -12,7 +13,19 @@ import torch.distributed as dist
 from torch import nn
 
 Batch = dict[str, torch.Tensor]
-BACKENDS = ("xla", "xla-auto", "xla-never", "xla-marked", "xla-compiled", "xla-float32", "eager", "inductor")
+BACKENDS = (
+    "xla",
+    "xla-auto",
+    "xla-never",
+    "xla-marked",
+    "xla-compiled",
+    "xla-replay",
+    "xla-float32",
+    "eager",
+    "inductor",
+)
+ON_GPU = os.environ.get("PJRT_DEVICE", "").upper() == "CUDA"
+PEER_DEVICE = "cuda" if ON_GPU else "cpu"
 
 
 @dataclass(frozen=True)
@@ -50,8 +63,8 @@ def _text(size: int, length: int, vocabulary: int = 8192) -> Batch:
     return {"input_ids": tokens, "labels": tokens}
 
 
-def _images(size: int) -> Batch:
-    return {"pixel_values": torch.randn(size, 3, 64, 64), "labels": torch.randint(10, (size,))}
+def _images(size: int, side: int = 64) -> Batch:
+    return {"pixel_values": torch.randn(size, 3, side, side), "labels": torch.randint(10, (size,))}
 
 
 _ENCODER = {"num_hidden_layers": 4, "hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 4}
@@ -61,13 +74,15 @@ def _mlp(size: int) -> tuple[nn.Module, Batch]:
     return MLP(), {"features": torch.randn(size, 64), "labels": torch.randint(10, (size,))}
 
 
-def _gpt2(size: int, layers: int = 4, width: int = 256, vocabulary: int = 8192) -> tuple[nn.Module, Batch]:
-    shape = {"n_layer": layers, "n_embd": width, "n_head": width // 64, "vocab_size": vocabulary}
+def _gpt2(
+    size: int, layers: int = 4, width: int = 256, heads: int = 4, vocabulary: int = 8192, length: int = 128
+) -> tuple[nn.Module, Batch]:
+    shape = {"n_layer": layers, "n_embd": width, "n_head": heads, "vocab_size": vocabulary}
     no_dropout = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
     model = transformers_model(
         "GPT2LMHeadModel", **shape, **no_dropout, use_cache=False, bos_token_id=0, eos_token_id=0
     )
-    return model, _text(size, 128, vocabulary)
+    return model, _text(size, length, vocabulary)
 
 
 def _prompt(size: int) -> tuple[nn.Module, Batch]:
@@ -76,7 +91,7 @@ def _prompt(size: int) -> tuple[nn.Module, Batch]:
     return model, {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
 
 
-_distilgpt2 = partial(_gpt2, layers=6, width=768, vocabulary=50257)
+_distilgpt2 = partial(_gpt2, layers=6, width=768, heads=12, vocabulary=50257)
 
 
 def _llama(size: int) -> tuple[nn.Module, Batch]:
@@ -108,19 +123,40 @@ def _t5(size: int) -> tuple[nn.Module, Batch]:
     return model, {**_text(size, 128), "labels": torch.randint(8192, (size, 64))}
 
 
+def _llama_490m(size: int) -> tuple[nn.Module, Batch]:
+    shape = {"hidden_size": 2048, "intermediate_size": 5632, "num_attention_heads": 16, "num_key_value_heads": 4}
+    model = transformers_model("LlamaForCausalLM", **shape, num_hidden_layers=8, vocab_size=32000, use_cache=False)
+    return model, _text(size, 2048, 32000)
+
+
+def _bert_base(size: int) -> tuple[nn.Module, Batch]:
+    model = transformers_model("BertForSequenceClassification")
+    return model, {**_text(size, 128, 30522), "labels": torch.randint(2, (size,))}
+
+
+def _resnet_50(size: int) -> tuple[nn.Module, Batch]:
+    return transformers_model("ResNetForImageClassification", num_labels=1000), _images(size, 224)
+
+
 WORKLOADS = {
     "mlp": Workload(_mlp, 32),
     "gpt2": Workload(_gpt2, 8),
     "llama": Workload(_llama, 2),
     "bert": Workload(_bert, 8, dropout=True),
     "resnet": Workload(_resnet, 16),
+    "deep": Workload(partial(_gpt2, layers=12, width=32, heads=2, vocabulary=256, length=16), 2),
     "distilgpt2": Workload(_distilgpt2, 4),
     "vit": Workload(_vit, 16),
     "t5": Workload(_t5, 8),
     "generate-static": Workload(_prompt, 1, cache="static"),
     "generate-growing": Workload(_prompt, 1, cache="dynamic"),
+    "gpt2-124m": Workload(partial(_gpt2, layers=12, width=768, heads=12, vocabulary=50257, length=1024), 8),
+    "llama-490m": Workload(_llama_490m, 2),
+    "bert-base": Workload(_bert_base, 32, dropout=True),
+    "resnet-50": Workload(_resnet_50, 64),
 }
-STANDARD = ("mlp", "gpt2", "llama", "bert", "resnet")
+FOR_GPUS = ("gpt2-124m", "llama-490m", "bert-base", "resnet-50")
+STANDARD = FOR_GPUS if ON_GPU else ("mlp", "gpt2", "llama", "bert", "resnet")
 
 
 def build(name: str, batch_multiplier: float = 1) -> tuple[nn.Module, Batch]:
@@ -149,16 +185,19 @@ class TrainingStep:
 
     def __init__(self, name: str, backend: str, autocast: bool = False, batch_multiplier: float = 1) -> None:
         on_xla = backend.startswith("xla")
-        self.device = "xla" if on_xla else "cpu"
+        self.device = "xla" if on_xla else PEER_DEVICE
         self._sync: Callable[[], None] = lambda: None
         model, batch = build(name, batch_multiplier)
         if on_xla:
             import torch_xla
 
-            self._sync = partial(torch_xla.sync, wait=True)
+            self._sync = torch_xla.sync
             if backend == "xla-marked":  # Measures the cost of user composites, by making each norm one.
                 norms = {type(module) for module in model.modules() if "Norm" in type(module).__name__}
                 torch_xla.mark_composites(model, dict.fromkeys(norms, "benchmark.norm"))
+        if self.device == "cuda" and "pixel_values" in batch:  # cuDNN's fastest order.
+            model.to(memory_format=torch.channels_last)
+            batch["pixel_values"] = batch["pixel_values"].to(memory_format=torch.channels_last)
         self.model = model.to(self.device)
         if dist.is_initialized():
             self.model = nn.parallel.DistributedDataParallel(self.model)
@@ -168,24 +207,32 @@ class TrainingStep:
         compiler = {"inductor": "inductor", "xla-compiled": "openxla"}.get(backend)
         self._forward = torch.compile(self.model, backend=compiler) if compiler else self.model
         self._autocast = autocast and backend != "xla-float32"  # The float32 baseline for autocast.
+        self._train = torch_xla.compile(self._step, replay=True) if backend == "xla-replay" else self._step
         self.recording_seconds = 0.0
         self._sync()
 
-    def record(self) -> torch.Tensor:
-        """Do the part of a step that comes before the sync, and return the loss."""
+    def _step(self, batch: Batch) -> torch.Tensor:
         self.optimizer.zero_grad()
         with torch.autocast(self.device, torch.bfloat16, enabled=self._autocast):
-            loss = self._forward(**self.batch)["loss"]
+            loss = self._forward(**batch)["loss"]
         loss.backward()
         self.optimizer.step()
         return loss
 
-    def __call__(self) -> float:
+    def record(self) -> torch.Tensor:
+        """Do the part of a step that comes before the sync, and return the loss. A replay includes its launch."""
+        return self._train(self.batch)
+
+    def launch(self) -> torch.Tensor:
+        """Start a step, and return its loss."""
         start = time.perf_counter()
         loss = self.record()
         self.recording_seconds = time.perf_counter() - start
         self._sync()
-        return loss.item()
+        return loss
+
+    def __call__(self) -> float:
+        return self.launch().item()
 
 
 class Generation:
@@ -194,7 +241,7 @@ class Generation:
     recording_seconds = 0.0  # It is not measured, since recording and running alternate.
 
     def __init__(self, name: str, backend: str, autocast: bool = False, batch_multiplier: float = 1) -> None:
-        self.device = "xla" if backend.startswith("xla") else "cpu"
+        self.device = "xla" if backend.startswith("xla") else PEER_DEVICE
         model, batch = build(name, batch_multiplier)
         self._autocast = autocast
         self._generate = partial(

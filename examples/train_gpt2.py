@@ -1,6 +1,7 @@
 """Train a GPT-2 on the xla device, and compare its step time with eager PyTorch's.
 
 By default a small model learns a short story byte by byte, offline. With --model, a pretrained one is fine-tuned.
+With PJRT_DEVICE=CUDA it trains on a GPU, and so does eager PyTorch if it is a CUDA build.
 """
 
 import argparse
@@ -181,7 +182,8 @@ def main(argv: list[str] | None = None) -> None:
 
     size = f"{model.num_parameters() / 1e6:.1f}M parameters"
     print(f"Training {args.model or 'a small GPT-2'} ({size}) on {len(tokens):,} tokens.", flush=True)
-    eager = None if args.no_eager else train(copy.deepcopy(model), batches[:EAGER_STEPS], "cpu", args.lr)
+    peer = "cuda" if torch_xla.runtime.device_type() == "CUDA" and torch.cuda.is_available() else "cpu"
+    eager = None if args.no_eager else train(copy.deepcopy(model), batches[:EAGER_STEPS], peer, args.lr)
     metrics.clear_all()
     report(train(model, batches, "xla", args.lr, args.autocast), eager, args.autocast)
     if args.save:

@@ -1,4 +1,6 @@
+import importlib.util
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -31,6 +33,14 @@ def tier(request, policy):
     """Run the test once in each tier."""
     policy(request.param)
     return request.param
+
+
+@pytest.fixture(scope="session")
+def plugin():
+    """The library of a PJRT plugin that runs on the CPU, and stands in for an accelerator's."""
+    if importlib.util.find_spec("xla_plugins") is None:
+        pytest.skip("xla-cpu-pjrt has no wheel for this machine")
+    return Path(importlib.util.find_spec("xla_plugins.xla_cpu_pjrt").origin).with_name("xla_cpu_pjrt.so")
 
 
 @pytest.fixture(autouse=True)

@@ -8,15 +8,16 @@ constexpr double kSqrtHalf = std::numbers::sqrt2 / 2;
 constexpr double kSqrt2OverPi = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
 constexpr double kGeluCubic = 0.044715;
 
-Value gelu_tanh(V x) { return tanh(kSqrt2OverPi * (x + kGeluCubic * x * x * x)); }
+// The tanh form's `(1 + tanh(u)) / 2` is `sigmoid(2u)`. XLA's tanh saturates early, which would cut off the tails.
+Value gelu_logit(V x) { return 2 * kSqrt2OverPi * (x + kGeluCubic * x * x * x); }
 
 LOWER_POINTWISE("gelu", [](V x, std::string_view approximate) {
-  return 0.5 * x * (1 + (approximate == "tanh" ? gelu_tanh(x) : erf(x * kSqrtHalf)));
+  return approximate == "tanh" ? x * sigmoid(gelu_logit(x)) : 0.5 * x * (1 + erf(x * kSqrtHalf));
 });
 LOWER_POINTWISE("gelu_backward", [](V grad, V x, std::string_view approximate) {
   if (approximate != "tanh") return grad * 0.5 * (1 + erf(x * kSqrtHalf) + x * kSqrt2OverPi * exp(-0.5 * x * x));
-  Value t = gelu_tanh(x);
-  return grad * 0.5 * (1 + t + x * (1 - t * t) * kSqrt2OverPi * (1 + 3 * kGeluCubic * x * x));
+  Value s = sigmoid(gelu_logit(x));
+  return grad * (s + x * s * (1 - s) * 2 * kSqrt2OverPi * (1 + 3 * kGeluCubic * x * x));
 });
 
 LOWER_POINTWISE("sigmoid", sigmoid);

@@ -1,5 +1,6 @@
 // Internal ops of the backend, which have no ATen counterpart.
 #include "lowering/lowering.h"
+#include "stablehlo/custom_call.h"
 
 namespace lazuli::lowering {
 namespace {
@@ -12,14 +13,22 @@ LOWER("lazuli::optimization_barrier", [](const Values& values) {
   return Function::current().emit("stablehlo.optimization_barrier", values, types_of(values));
 });
 
-LOWER("lazuli::custom_call", [](const Values& operands, const Values& like_results, std::string_view target,
-                                bool has_side_effect, std::string_view config, int64_t api_version) {
-  std::string attributes =
-      str("call_target_name = ", quote(target), ", has_side_effect = ", has_side_effect ? "true" : "false",
-          ", api_version = ", api_version, " : i32");
-  if (!config.empty()) attributes += ", backend_config = " + quote(config);
-  return Function::current().emit("stablehlo.custom_call", operands, types_of(like_results), attributes);
-});
+// The layouts of the operands, then of the results, are joined in one list, if there are any.
+LOWER("lazuli::custom_call",
+      [](const Values& operands, const Values& like_results, std::string_view target, bool has_side_effect,
+         std::string_view config, int64_t api_version, const std::optional<Ints>& layouts) {
+        CustomCall call{std::string(target), api_version, config.empty() ? "" : quote(config), has_side_effect};
+        int64_t next = 0;
+        auto layout_of = [&](V x) {
+          next += x.rank();
+          return pick(*layouts, range(next - x.rank(), next));
+        };
+        if (layouts) {
+          call.operand_layouts = map_vector(operands, layout_of);
+          call.result_layouts = map_vector(like_results, layout_of);
+        }
+        return custom_call(call, operands, types_of(like_results));
+      });
 
 }  // namespace
 }  // namespace lazuli::lowering

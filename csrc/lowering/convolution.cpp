@@ -28,7 +28,7 @@ Value convolve(V lhs, V rhs, const Type& result, const Convolution& how) {
     bool grouped = how.feature_groups * how.batch_groups > 1;
     return replicate_dims(x, range(!grouped ? 2 : has_batch && how.batch_groups == 1 ? 1 : 0, x.rank()));
   };
-  std::string precision = str("#stablehlo<precision ", dot_precision, '>');
+  std::string precision = str("#stablehlo<precision ", precision_for(lhs.dtype()), '>');
   Value convolved =
       emit("stablehlo.convolution", {guard(lhs, true), guard(convert(rhs, lhs.dtype()), false)}, result,
            str("dimension_numbers = #stablehlo.conv<", layout(how.lhs), 'x', layout(how.rhs), "->", layout(how.result),

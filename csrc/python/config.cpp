@@ -21,6 +21,7 @@ ClientConfig to_client_config(const py::object& given) {
   copy("cpu_devices", config.cpu_devices);
   copy("block_cache", config.block_cache);
   copy("plugin_path", config.plugin_path);
+  copy("plugin_extension", config.plugin_extension);
   copy("plugin_options", config.plugin_options);
   copy("rank", config.rank);
   copy("size", config.size);

@@ -5,7 +5,9 @@
 #include "device/functions/composite.h"
 #include "device/functions/export.h"
 #include "device/functions/recorded_function.h"
+#include "device/functions/recorded_step.h"
 #include "device/tensor/generator.h"
+#include "device/tensor/transfer.h"
 #include "python/bindings.h"
 
 namespace lazuli {
@@ -25,25 +27,45 @@ graph::Attribute to_attribute(py::handle value) {
   return value.cast<std::vector<std::string>>();
 }
 
-Tensors call(const Capture& capture, const std::string& name, int64_t version, const py::dict& attributes,
-             const Tensors& arguments, const Tensors& outputs, const Tensors& operands) {
+Tensors call_composite(const Capture& capture, const std::string& name, int64_t version, const py::dict& attributes,
+                       const Tensors& arguments, const Tensors& outputs, const Tensors& operands) {
   Attributes converted;
   for (auto [key, value] : attributes) converted.emplace_back(key.cast<std::string>(), to_attribute(value));
   return record_composite(capture, name, version, converted, arguments, outputs, operands);
 }
 
+// All that decides how an op is recorded, besides its arguments. `_src/replay/recording.py` names them.
+hlo::Ints call_modes() {
+  return {static_cast<int64_t>(settings()->generation),
+          at::GradMode::is_enabled(),
+          at::autocast::is_autocast_enabled(at::kXLA),
+          static_cast<int64_t>(at::autocast::get_autocast_dtype(at::kXLA)),
+          static_cast<int64_t>(c10::get_default_dtype_as_scalartype()),
+          allows_tf32(at::Float32Op::MATMUL),
+          allows_tf32(at::Float32Op::CONV),
+          at::globalContext().deterministicAlgorithms()};
+}
+
 // Equal for calls that record the same graph, if their code and their other arguments are the same.
 py::bytes call_key(const Tensors& tensors) {
   Key key;
-  key.add({static_cast<int64_t>(settings()->generation), at::GradMode::is_enabled(),
-           at::autocast::is_autocast_enabled(at::kXLA),
-           static_cast<int64_t>(at::autocast::get_autocast_dtype(at::kXLA)),
-           static_cast<int64_t>(c10::get_default_dtype_as_scalartype())});
+  key.add(call_modes());
   for (const at::Tensor& tensor : tensors) {
     key.add_geometry(tensor);
     key.add({static_cast<int64_t>(tensor.key_set().raw_repr()), tensor.requires_grad()});
   }
   return key.bytes();
+}
+
+// Adds to each of an optimizer's step counts, and returns them. Through the dispatcher, that takes as long as its
+// op.
+std::vector<double> advance_counts(const Tensors& counts, int amount) {
+  return hlo::map_vector(counts, [&](const at::Tensor& count) -> double {
+    TORCH_CHECK(count.is_cpu() && count.numel() == 1, "expected a step count on the CPU, but got ", count.toString(),
+                count.sizes());
+    if (count.scalar_type() != at::kFloat) return count.add_(amount).item<double>();
+    return *count.mutable_data_ptr<float>() += static_cast<float>(amount);
+  });
 }
 
 // What a forward pass saves for its backward pass. A Python object for each would cost more than recording its op.
@@ -75,7 +97,7 @@ void bind_functions(py::module_& m) {
       .def("leave", &Capture::leave)
       .def("set_open", &Capture::set_open)
       .def("cut_gradients", cut_gradients)
-      .def("call", call)
+      .def("call", call_composite)
       .def("export", export_module);
   py::class_<RecordedFunction>(m, "RecordedFunction")
       .def(py::init<const Capture&, const Tensors&, const Tensors&, std::vector<int64_t>>())
@@ -83,6 +105,17 @@ void bind_functions(py::module_& m) {
       .def("call_and_save", call_and_save)
       .def("call_with", call_with)
       .def("__call__", &RecordedFunction::operator());
+  py::class_<StepCapture>(m, "StepCapture")
+      .def(py::init<const std::string&>())
+      .def("finish", &StepCapture::finish)
+      .def("end", &StepCapture::end);
+  py::class_<RecordedStep>(m, "RecordedStep").def("__call__", &RecordedStep::operator());
+  m.def("layout_key", [](const Tensors& tensors) { return py::bytes(layout_key(tensors).bytes()); });
+  m.def("call_modes", call_modes);
+  m.def("covers_storage", covers_storage);
+  m.def("has_value", [](const at::Tensor& tensor) { return !outside_any_scope(read(tensor))->scope; });
+  m.def("is_capturing", [] { return graph::ActiveScope::current() != nullptr; });
+  m.def("advance_counts", advance_counts);
   py::class_<SavedTensors>(m, "SavedTensors").def(py::init<Tensors>()).def_readonly("tensors", &SavedTensors::tensors);
   m.def("call_key", call_key);
   py::class_<ForeignProgram>(m, "ForeignProgram")

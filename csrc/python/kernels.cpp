@@ -1,5 +1,7 @@
 // Binds the kernel registry, and runs kernels that are written in Python.
+#include "device/record/capture.h"
 #include "device/record/recorder.h"
+#include "graph/aten/clean_state.h"
 #include "kernels/api/adapter.h"
 #include "python/bindings.h"
 #include "runtime/executable.h"
@@ -37,35 +39,81 @@ void collect_tensors(const std::string& kernel, py::handle returned, std::vector
   tensors.push_back(returned.is_none() ? at::Tensor() : returned.cast<at::Tensor>());
 }
 
-// A custom call that XLA, or a plugin, knows by name.
-class NamedKernel final : public graph::Kernel {
+// A kernel that only XLA can run. `predicate` says which calls it takes, and how they may be split.
+class CompiledKernel final : public graph::Kernel {
  public:
-  NamedKernel(std::string target, graph::KernelPtr predicate)
-      : target_(std::move(target)), predicate_(std::move(predicate)) {}
+  using Replace = std::function<graph::Replacement(const graph::Signature&)>;
+
+  CompiledKernel(Replace replace, graph::KernelPtr predicate)
+      : replace_(std::move(replace)), predicate_(std::move(predicate)) {}
 
   std::optional<graph::Replacement> accept(const graph::Signature& signature,
                                            const std::vector<Geometry>& offered) const override {
-    if (!predicate_->accept(signature, offered)) return std::nullopt;
-    return graph::Replacement{.operands = {}, .results = {}, .target = target_};
+    return predicate_->accept(signature, offered) ? std::optional(replace_(signature)) : std::nullopt;
   }
-  bool is_custom_call() const override { return true; }
+  bool needs_xla() const override { return true; }
   std::string split(const graph::Signature& signature) const override { return predicate_->split(signature); }
 
  private:
-  std::string target_;
+  Replace replace_;
   graph::KernelPtr predicate_;
 };
 
+// Records a function on xla tensors as the op's body. A number that is a run-time input reaches it as a tensor.
+graph::Replacement record_kernel(const std::string& name, const Function& function, const graph::Signature& signature) {
+  CleanState clean;
+  Capture capture(name);
+  capture.enter();
+  Tensors meta;
+  Tensors operands;
+  for (const Geometry& operand : std::span(signature.operands).first(signature.visible_operands)) {
+    operands.push_back(capture.argument(meta.emplace_back(meta_tensor(operand))));
+  }
+  Stack arguments = arguments_around(signature, meta);
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    auto next = signature.arguments[i].operands.begin();
+    auto placeholder = [&](const at::Tensor& /*like*/) {
+      while (*next < 0) ++next;
+      return operands[*next++];
+    };
+    if (signature.arguments[i].kind == graph::Argument::Kind::Number) {
+      arguments[i] = operands[*next];
+    } else if (signature.arguments[i].kind != graph::Argument::Kind::Constant) {
+      arguments[i] = map_tensors(arguments[i], placeholder);
+    }
+  }
+  Tensors returned;
+  {
+    py::gil_scoped_acquire gil;
+    collect_tensors(name, call_python(function, {*signature.aten->schema, std::move(arguments), {}}), returned);
+  }
+  Tensors results = hlo::map_vector(signature.results, [](const std::optional<Geometry>& result) {
+    return result ? make_empty(result->type.shape, result->strides, scalar_type_of(result->type.dtype)) : at::Tensor();
+  });
+  copy_results(name, returned, results);
+  std::erase_if(results, [](const at::Tensor& result) { return !result.defined(); });
+
+  graph::Body body = capture.body(operands, results);
+  graph::Replacement replacement{.definition = body.graph};
+  for (const auto& [kind, array] : std::span(body.inputs).subspan(operands.size())) {
+    TORCH_CHECK_NOT_IMPLEMENTED(kind == graph::Body::Input::Kind::Number, name,
+                                " may use only its arguments and numbers, but uses random numbers or another tensor");
+    replacement.constants.push_back(*array->number);
+  }
+  return replacement;
+}
+
 // `run` is a function or the name of a custom call. Returns the id for `remove_kernel`.
 uint64_t add_kernel(const std::string& composite, const std::string& platform, const py::object& run, py::object when,
-                    py::object split) {
+                    py::object split, bool emits) {
+  std::string name = "the kernel for " + composite;
   Function function = std::make_shared<runtime::PythonObject>(run);
   Function predicate = when.is_none() ? nullptr : std::make_shared<runtime::PythonObject>(std::move(when));
   auto accepts = [predicate](KernelCall& call) {
     py::gil_scoped_acquire gil;
     return !predicate || static_cast<bool>(py::bool_(call_python(predicate, call)));
   };
-  auto execute = [function, name = "the kernel for " + composite](const KernelCall& call) {
+  auto execute = [function, name](const KernelCall& call) {
     std::vector<at::Tensor> returned;
     py::gil_scoped_acquire gil;
     collect_tensors(name, call_python(function, call), returned);
@@ -76,7 +124,14 @@ uint64_t add_kernel(const std::string& composite, const std::string& platform, c
     return call_python(choose, call).cast<std::string>();
   };
   graph::KernelPtr kernel = adapt_kernel({accepts, execute, rule}, Threads::OfAten);
-  if (py::isinstance<py::str>(run)) kernel = std::make_shared<NamedKernel>(run.cast<std::string>(), kernel);
+  if (py::isinstance<py::str>(run)) {
+    auto call = [target = run.cast<std::string>()](const graph::Signature&) {
+      return graph::Replacement{.target = target};
+    };
+    kernel = std::make_shared<CompiledKernel>(call, kernel);
+  } else if (emits) {
+    kernel = std::make_shared<CompiledKernel>(std::bind_front(record_kernel, name, function), kernel);
+  }
   static uint64_t next_id = 0;  // Guarded by the GIL.
   uint64_t id = next_id++;
   change_settings([&](Settings& edited) { edited.kernels.push_back({id, composite, platform, kernel}); });

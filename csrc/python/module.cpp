@@ -103,6 +103,11 @@ void bind_text(py::module_& m) {
   m.def("_get_xla_tensors_hlo",
         [](const Tensors& tensors) { return runtime::hlo_text(Printable(tensors).stablehlo()); });
   m.def("stablehlo_text", [](Which tensors) { return runtime::pretty_text(Printable(tensors).stablehlo()); });
+  m.def("pending_module", [] {  // As it would be compiled.
+    Printable pending(std::nullopt);
+    const graph::Graph& graph = pending.trace.graph;
+    return graph::emit_to_run(graph, std::vector<bool>(graph.instructions.size()), *settings(), false).text;
+  });
   m.def("stablehlo_bytecode", [](Which tensors) {
     return py::bytes(runtime::portable_bytecode(Printable(tensors).stablehlo(graph::Purpose::Export)));
   });

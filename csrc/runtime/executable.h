@@ -33,8 +33,9 @@ class Executable {
     bool interrupted = false;
   };
 
-  /// `stablehlo` is the builder's text, or `generic_text`.
-  Executable(const std::string& stablehlo, const std::vector<hlo::Type>& results, const Placement& placement = {});
+  /// `stablehlo` is the builder's text, or `generic_text`. `deterministic` rules out a GPU's atomics and autotuning.
+  Executable(const std::string& stablehlo, const std::vector<hlo::Type>& results, const Placement& placement = {},
+             bool deterministic = false);
   ~Executable();
   Executable(Executable&&) = delete;
 
@@ -61,7 +62,7 @@ std::string portable_bytecode(const std::string& stablehlo);
 /// The sharding that Shardy gives each result of `main`; none at all if it gives none to any.
 hlo::Shardings propagate_shardings(const std::string& stablehlo);
 
-/// Makes an `XLA_FFI_Handler*` the custom call `target` on the CPU platform.
+/// Makes an `XLA_FFI_Handler*` the custom call `target` on the current platform, the CPU or CUDA.
 void register_ffi_handler(const std::string& target, void* handler);
 
 }  // namespace lazuli::runtime

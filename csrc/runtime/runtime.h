@@ -102,7 +102,8 @@ void download_shard(const Buffer& buffer, size_t n, void* data);
 struct MemoryInfo {
   int64_t used, peak, limit;
 };
-/// The bytes that buffers take on one device, and the most that it has.
+/// The bytes that are in use on one device, and the most that it has. They are the device's own statistics where it
+/// keeps any, and otherwise a count of the buffers, without the runs' temporaries.
 MemoryInfo memory_info();
 /// An upper bound on what can still be allocated on each device.
 int64_t available_memory();

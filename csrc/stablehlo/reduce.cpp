@@ -91,7 +91,8 @@ Value dot_general(const Value& a, const Value& b, const DotDims& a_dims, const D
   std::string text = "stablehlo.dot_general " + names({a, b});
   if (!a_dims.batch.empty()) text += ", batching_dims = " + list(a_dims.batch) + " x " + list(b_dims.batch);
   text += ", contracting_dims = " + list(a_dims.contracting) + " x " + list(b_dims.contracting);
-  if (dot_precision != "DEFAULT") text += ", precision = [" + dot_precision + ", " + dot_precision + ']';
+  std::string precision = precision_for(a.dtype());
+  if (precision != "DEFAULT") text += ", precision = [" + precision + ", " + precision + ']';
   return Function::current().emit_text(text + " : " + function_type({a, b}, results), {a, b}, results)[0];
 }
 

@@ -27,8 +27,9 @@ struct Window {
 
 Values reduce_window(const Values& operands, const Values& initial, Window window, const Reducer& reducer);
 
-/// The `precision_config` of the dots and convolutions that this thread emits: "DEFAULT", "HIGH" or "HIGHEST".
+/// The `precision_config` of the float32 dots and convolutions that this thread emits: "DEFAULT", "HIGH" or "HIGHEST".
 inline thread_local std::string dot_precision = "DEFAULT";
+inline std::string precision_for(DType dtype) { return real_dtype(dtype) == DType::F32 ? dot_precision : "DEFAULT"; }
 
 /// Whether this thread's low-precision convolutions and Linears give their bias a float32 product. On an accelerator
 /// that would upcast a convolution's operands, and would keep a Linear's bias out of the vendor's GEMM, which adds it

@@ -10,7 +10,7 @@
 namespace lazuli::hlo {
 namespace {
 
-std::string spell(const Sharding* sharding, int64_t rank) {
+std::string spell_sharding(const Sharding* sharding, int64_t rank) {
   return (sharding->is_split() ? sharding : Sharding::unmarked())->sdy(rank);
 }
 
@@ -23,11 +23,12 @@ const Sharding* on_mesh(const Mesh* mesh, const Sharding* sharding, int64_t rank
 }  // namespace
 
 std::string sharding_attribute(const Sharding* sharding, int64_t rank) {
-  return "sdy.sharding = #sdy.sharding" + spell(sharding, rank);
+  return "sdy.sharding = #sdy.sharding" + spell_sharding(sharding, rank);
 }
 
 Value constrain(const Value& x, const Sharding* sharding) {
-  return emit("sdy.sharding_constraint", {x}, x.type(), "sharding = #sdy.sharding" + spell(sharding, x.rank()));
+  return emit("sdy.sharding_constraint", {x}, x.type(),
+              "sharding = #sdy.sharding" + spell_sharding(sharding, x.rank()));
 }
 
 Value replicate_dims(const Value& x, const Ints& dims) {

@@ -20,6 +20,7 @@ from torch_xla._src import callbacks as _callbacks
 from torch_xla._src import patches as _patches
 from torch_xla._src import released_paths as _released_paths
 from torch_xla._src.cluster.launcher import launch
+from torch_xla._src.compile_api import compile, step
 from torch_xla._src.composites.kernels import (
     builtin_kernels,
     ffi_include_dir,
@@ -30,7 +31,8 @@ from torch_xla._src.composites.kernels import (
 from torch_xla._src.composites.op_list import get_composites, set_composites
 from torch_xla._src.composites.user_defined import composite, mark_composites
 from torch_xla._src.diagnostics.composite_usage import composite_report
-from torch_xla._src.runtime.compiled_region import compile, step
+from torch_xla._src.replay.replayer import ReplayWarning
+from torch_xla._src.replay.tracing import UnreplayableError
 from torch_xla._src.runtime.devices import device, device_count, devices, manual_seed, real_devices, strict
 from torch_xla._src.runtime.policy import compile_policy, get_compile_policy
 from torch_xla._src.runtime.step import sync
@@ -38,6 +40,8 @@ from torch_xla._src.runtime.step import sync
 __version__ = _VERSION
 
 __all__ = [
+    "ReplayWarning",
+    "UnreplayableError",
     "builtin_kernels",
     "compile",
     "compile_policy",

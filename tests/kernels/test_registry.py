@@ -7,6 +7,7 @@ import torch.nn.functional as F
 import torch_xla
 from tests.helpers import stablehlo
 from torch_xla import register_kernel
+from torch_xla.experimental.stablehlo_custom_call import stablehlo_custom_call
 
 pytestmark = pytest.mark.usefixtures("tier")
 
@@ -122,3 +123,56 @@ def test_the_report_lists_a_steps_composites():
         ("composite.silu_backward", 2, "(f32[2,3], f32[2,3]) -> f32[2,3]", False),
     ]
     assert str(report).splitlines()[2].split()[:3] == ["composite.silu_backward", "2", "decomposition"]
+
+
+def test_a_kernel_that_emits_replaces_the_composite_in_the_module(tier):
+    calls = []
+
+    def twice(x, *, approximate):
+        calls.append(x.device.type)
+        return F.gelu(x, approximate=approximate) * 2.5  # The op itself gets no kernel in here.
+
+    x = torch.randn(3, 4)
+    with register_kernel("composite.gelu", twice, emits=True):
+        for _ in range(2):
+            y = F.gelu(x.to("xla").t())
+            torch.testing.assert_close(y.cpu(), F.gelu(x.t()) * 2.5)
+        assert calls == ["xla"]
+        y = F.gelu(x.to("xla"))
+        assert "custom_call" not in (module := torch_xla._XLAC.pending_module())
+        assert "composite.gelu" not in module
+
+
+def test_a_kernel_that_emits_gets_run_time_numbers_as_tensors():
+    x = torch.tensor([-2.0]).to("xla")
+    with register_kernel("composite.leaky_relu", lambda x, negative_slope: x + negative_slope, emits=True):
+        assert [F.leaky_relu(x, slope).item() for slope in (0.5, 0.25)] == [-1.5, -1.75]
+
+
+def test_a_kernel_that_emits_may_call_a_vendors_target_with_layouts():
+    def vendors(x):
+        return stablehlo_custom_call([x], "acme$silu", [x.shape], [x.dtype], operand_layouts=[[0, 1]])
+
+    with register_kernel("composite.silu", vendors, emits=True):
+        y = F.silu(torch.ones(2, 3).to("xla"))
+        module = torch_xla._XLAC.pending_module()
+        del y
+    assert "operand_layouts = [dense<[0, 1]> : tensor<2xindex>], result_layouts = [dense<[1, 0]>" in module
+    with pytest.raises(ValueError, match=r"permute \[\[0\]\], but got \[\[1\]\]"):
+        stablehlo_custom_call([torch.ones(2).to("xla")], "acme", [[2]], [torch.float32], result_layouts=[[1]])
+
+
+@pytest.mark.parametrize(
+    ("kernel", "match"),
+    [
+        (lambda x: x + torch.rand_like(x), "only its arguments and numbers"),
+        (lambda x: x + torch.ones(2).to("xla"), "only its arguments and numbers"),
+        (lambda x: x * x.sum().item(), "cannot use xla tensors|reads a tensor's value"),
+        (lambda x: x[:1], r"shape \[2\].*shape \[1\]"),
+    ],
+)
+def test_a_faulty_kernel_that_emits_raises_and_loses_nothing(kernel, match):
+    y = F.silu(torch.zeros(2).to("xla"))
+    with pytest.raises(RuntimeError, match=match), register_kernel("composite.silu", kernel, emits=True):
+        y.cpu()
+    assert y.tolist() == [0, 0]

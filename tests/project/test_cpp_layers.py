@@ -29,6 +29,27 @@ def test_layers_include_only_lower_layers():
     assert upward == []
 
 
+def private_names(text):
+    blocks = "".join(re.findall(r"^namespace \{$(.*?)^\}  // namespace$", text, re.MULTILINE | re.DOTALL))
+    return re.findall(r"^(?!\s|//|#|template|using)[^=(\n]*?[ &*](\w+)(?:\(| =| \{|;| final| :)", blocks, re.MULTILINE)
+
+
+def test_no_private_name_hides_one_that_another_file_of_its_folder_uses():
+    # These folders are each compiled as one file, where such a name would silently win.
+    apart = ("lowering", "kernels/cuda", "kernels/cpu/math")
+    files = {path: text for path, text in SOURCES.items() if path.suffix == ".cpp" and str(path.parent) not in apart}
+    code = {path: re.sub(r'//.*|"(\\.|[^"\\\n])*"', "", text) for path, text in files.items()}
+    clashes = [
+        (name, str(path), other.name)
+        for path, text in files.items()
+        for name in private_names(text)
+        for other in files
+        if other != path and other.parent == path.parent
+        if re.search(rf"(?<![\w.>:]){name}" + (r"\(" if name.islower() else r"\b"), code[other])
+    ]
+    assert clashes == []
+
+
 def test_the_core_imports_no_module_of_the_package():
     assert files_matching(r'"torch_xla[."]') == set()
 

@@ -2,7 +2,6 @@
 
 import importlib.util
 import os
-from pathlib import Path
 
 import pytest
 
@@ -32,16 +31,9 @@ TRAIN = """
 """
 
 
-@pytest.fixture
-def library():
-    if importlib.util.find_spec("xla_plugins") is None:
-        pytest.skip("xla-cpu-pjrt has no wheel for this machine")
-    return Path(importlib.util.find_spec("xla_plugins.xla_cpu_pjrt").origin).with_name("xla_cpu_pjrt.so")
-
-
-def test_a_plugin_named_by_its_path_trains_and_receives_the_composites(library, tmp_path):
+def test_a_plugin_named_by_its_path_trains_and_receives_the_composites(plugin, tmp_path):
     flags = f"--xla_dump_to={tmp_path} --xla_dump_hlo_as_text"
-    assert run_python(TRAIN, PJRT_DEVICE="acme", PJRT_LIBRARY_PATH=str(library), XLA_FLAGS=flags).stdout == "ACME\n"
+    assert run_python(TRAIN, PJRT_DEVICE="acme", PJRT_LIBRARY_PATH=str(plugin), XLA_FLAGS=flags).stdout == "ACME\n"
     received = "".join(path.read_text() for path in tmp_path.glob("*before_optimizations.txt"))
     for name in ("composite.gelu", "composite.gelu_backward", "acme.norm", "acme.norm_backward"):
         assert f'composite.name="{name}"' in received
@@ -49,13 +41,13 @@ def test_a_plugin_named_by_its_path_trains_and_receives_the_composites(library, 
 
 
 @pytest.mark.parametrize("entry", ["[torch_xla.plugins]\nacme = acme_xla:Plugin", "[jax_plugins]\nxla_acme = acme_xla"])
-def test_a_plugin_is_found_by_its_entry_point(library, tmp_path, entry):
+def test_a_plugin_is_found_by_its_entry_point(plugin, tmp_path, entry):
     package, info = tmp_path / "acme_xla", tmp_path / "acme_xla-1.0.dist-info"
     for folder in (package, info):
         folder.mkdir()
-    (package / "pjrt_plugin.so").symlink_to(library)
+    (package / "pjrt_plugin.so").symlink_to(plugin)
     (package / "__init__.py").write_text(
-        f"class Plugin:\n    def library_path(self):\n        return {str(library)!r}\n"
+        f"class Plugin:\n    def library_path(self):\n        return {str(plugin)!r}\n"
     )
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: acme_xla\nVersion: 1.0\n")
     (info / "entry_points.txt").write_text(entry)

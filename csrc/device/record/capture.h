@@ -10,11 +10,13 @@ namespace lazuli {
 
 class Capture {
  public:
-  explicit Capture(std::string name) : scope_(std::make_shared<graph::Scope>(std::move(name))) {}
+  explicit Capture(std::string name, graph::Scope::Writes writes = graph::Scope::Writes::ItsOwn)
+      : scope_(std::make_shared<graph::Scope>(std::move(name), writes)) {}
 
   const std::string& name() const { return scope_->name; }
   /// The sequence number of the first autograd node that can be inside.
   uint64_t first_autograd_node() const { return first_autograd_node_; }
+  bool owns(const ArrayPtr& array) const { return array->scope == scope_; }
   /// A placeholder for a tensor like this one.
   at::Tensor argument(const at::Tensor& like) { return make_argument(scope_, like); }
   /// Between these, all that this thread records is inside the capture. Without them, only what uses its arguments is.

@@ -10,6 +10,7 @@
 #include "device/tensor/generator.h"
 #include "device/tensor/transfer.h"
 #include "graph/aten/clean_state.h"
+#include "graph/interpreter/compiled_op.h"
 #include "graph/ir/kernel.h"
 
 namespace lazuli {
@@ -153,7 +154,9 @@ bool lower(OpPlan& plan, const Operator& op) {
   } catch (const hlo::TypeError& error) {
     TORCH_CHECK(false, op.name, ": ", error.what());
   }
-  return true;
+  // Accelerators leave products to libraries, which differ in the other dtypes that they have.
+  bool doubtful = plan.has_products && !hlo::is_floating(plan.promoted) && runtime::device_type() != "CPU";
+  return !doubtful || graph::can_compile(plan);
 }
 
 // Runs a decomposition on placeholders. Throws if it fails, or if its results are not the plan's.
@@ -221,6 +224,8 @@ std::shared_ptr<OpPlan> make_plan(const Operator& op, Arguments arguments, bool 
   plan->composite = graph::composite_name(op.name);
   plan->always_composite = !plan->composite.starts_with("composite.");
   plan->promoted = promoted_dtype(op, arguments);
+  plan->allows_tf32 = op.tf32_flag && allows_tf32(*op.tf32_flag);
+  plan->deterministic = wants_determinism(op);
   auto finish = [&](Action action) {
     plan->action = action;
     return plan;

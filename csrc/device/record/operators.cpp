@@ -67,6 +67,15 @@ void find_functional(Operator& op) {
   }
 }
 
+std::optional<at::Float32Op> tf32_flag_of(std::string_view op) {
+  static const std::set<std::string, std::less<>> kProducts{
+      "mm", "bmm", "addmm", "addbmm", "baddbmm", "linear", "einsum", "scaled_dot_product_attention"};
+  op.remove_prefix(op.find("::") + 2);
+  op = op.substr(0, op.find("_backward"));
+  if (op == "convolution" || op == "_convolution") return at::Float32Op::CONV;
+  return kProducts.contains(op) ? std::optional(at::Float32Op::MATMUL) : std::nullopt;
+}
+
 bool has_tensors(const c10::Argument& argument) { return argument.type()->str().find("Tensor") != std::string::npos; }
 
 bool has_explicit_kernel(const c10::OperatorHandle& handle) {
@@ -80,6 +89,7 @@ Operator::Operator(const c10::OperatorHandle& handle)
     : handle(handle),
       name(handle.operator_name().name),
       lowering(lowering::find(toString(handle.operator_name()))),
+      tf32_flag(tf32_flag_of(name)),
       is_arange(name == "aten::arange"),
       is_custom(!name.starts_with("aten::") && !name.starts_with("prims::") && !name.starts_with("lazuli::")) {
   const std::vector<c10::Argument>& arguments = schema().arguments();

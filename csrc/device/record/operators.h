@@ -1,6 +1,8 @@
 // What the recorder knows about an op, all of it derived from the schema and from PyTorch's kernel tables.
 #pragma once
 
+#include <ATen/Context.h>
+
 #include "graph/aten/arguments.h"
 #include "lowering/registry.h"
 
@@ -36,10 +38,21 @@ struct Operator {
   std::optional<size_t> generator_argument, device_argument;
   /// An integer that is a random key, which a whole op shares with its backward op.
   std::optional<size_t> seed_argument;
+  /// Which of PyTorch's TF32 flags it follows, as on CUDA. The products inside other ops are always float32.
+  std::optional<at::Float32Op> tf32_flag;
   bool is_arange;
   /// Defined outside PyTorch and this backend, so that its kernel may depend on more than its arguments.
   bool is_custom;
 };
+
+inline bool allows_tf32(at::Float32Op flag) {
+  return at::globalContext().float32Precision(at::Float32Backend::CUDA, flag) == at::Float32Precision::TF32;
+}
+
+inline bool wants_determinism(const Operator& op) {
+  const at::Context& context = at::globalContext();
+  return context.deterministicAlgorithms() || (op.tf32_flag == at::Float32Op::CONV && context.deterministicCuDNN());
+}
 
 /// Whether the recorder should serve this op of ATen's. The rest are views, or plain calls of other ops.
 bool is_recorded(const c10::OperatorHandle& handle);

@@ -42,7 +42,10 @@ void add_length_of_range(Key& key, Arguments arguments) {
 void add_call(Key& key, const Operator& op, Arguments arguments, bool specialized) {
   key.add(reinterpret_cast<intptr_t>(&op));
   key.add(static_cast<int64_t>(c10::get_default_dtype_as_scalartype()));
-  key.add(static_cast<int64_t>(specialized));
+  key.add(static_cast<int64_t>(specialized) + 2 * static_cast<int64_t>(wants_determinism(op)));
+  for (at::Float32Op flag : {at::Float32Op::MATMUL, at::Float32Op::CONV}) {  // A decomposition may have either.
+    if (specialized || op.tf32_flag == flag) key.add(static_cast<int64_t>(allows_tf32(flag)));
+  }
   for (size_t i = 0; i < arguments.size(); ++i) {
     const c10::IValue& value = arguments[i];
     if (value.isTensor() && value.toTensor().defined() && is_host_scalar(value.toTensor())) {

@@ -11,7 +11,7 @@ namespace {
 using graph::Resharding;
 using hlo::Sharding;
 
-runtime::BufferPtr buffer_of(const at::Tensor& tensor) {
+runtime::BufferPtr computed_buffer(const at::Tensor& tensor) {
   ArrayPtr array = read(tensor);
   return graph::buffers_of({&array, 1})[0];
 }
@@ -34,10 +34,10 @@ at::Tensor resharded(const at::Tensor& tensor, Resharding resharding) {
   return make_tensor(graph::reshard(read(tensor), type, resharding), graph::resharded_type(type, resharding));
 }
 
-const Sharding* computed_sharding(const at::Tensor& tensor) { return runtime::sharding_of(*buffer_of(tensor)); }
+const Sharding* computed_sharding(const at::Tensor& tensor) { return runtime::sharding_of(*computed_buffer(tensor)); }
 
 at::Tensor download_shard(const at::Tensor& tensor, size_t n) {
-  runtime::BufferPtr buffer = buffer_of(tensor);
+  runtime::BufferPtr buffer = computed_buffer(tensor);
   hlo::Tile tile = runtime::sharding_of(*buffer)->tile(geometry_of(tensor).type, runtime::devices().local.at(n));
   at::Tensor shard = at::empty(tile.sizes, at::TensorOptions(tensor.dtype()).device(at::kCPU));
   runtime::download_shard(*buffer, n, shard.mutable_data_ptr());

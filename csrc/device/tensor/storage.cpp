@@ -37,31 +37,35 @@ struct StateAllocator final : c10::Allocator {
   }
 };
 
-StorageState& state_of(const at::Tensor& tensor) {
-  const at::DataPtr& pointer = tensor.storage().data_ptr();
+thread_local StorageObserver* current_observer = nullptr;
+
+StorageState& state_of(const c10::Storage& storage) {
+  const at::DataPtr& pointer = storage.data_ptr();
   TORCH_CHECK(pointer.get_deleter() == delete_state,
               "expected a tensor with storage on the xla device, but its storage is on ", pointer.device());
   return *static_cast<StorageState*>(pointer.get_context());
 }
 
-Content stored_content(const at::Tensor& tensor) {
-  StorageState& state = state_of(tensor);
-  std::lock_guard lock(graph::state_mutex());
-  return state.content;
+StorageState& state_of(const at::Tensor& tensor) {
+  if (current_observer != nullptr) current_observer->used(tensor);
+  return state_of(tensor.storage());
 }
 
-void set_content(const at::Tensor& tensor, Content content) {
-  StorageState& state = state_of(tensor);
-  std::lock_guard lock(graph::state_mutex());
-  std::swap(state.content, content);
+Content stored_content(const at::Tensor& tensor) {
+  if (current_observer != nullptr) current_observer->used(tensor);
+  return lazuli::stored_content(tensor.storage());
+}
+
+at::Tensor tensor_on(c10::Storage storage, at::ScalarType type) {
+  return at::detail::make_tensor<c10::TensorImpl>(std::move(storage), c10::DispatchKeySet(c10::DispatchKey::XLA),
+                                                  c10::scalarTypeToTypeMeta(type));
 }
 
 at::Tensor wrap(Content content, size_t bytes, c10::IntArrayRef sizes, c10::IntArrayRef strides, at::ScalarType type) {
-  c10::Storage storage(c10::Storage::use_byte_size_t(), bytes, make_state(std::move(content)), storage_allocator(),
-                       true);
-  auto tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), c10::DispatchKeySet(c10::DispatchKey::XLA),
-                                                         c10::scalarTypeToTypeMeta(type));
+  at::Tensor tensor = tensor_on(
+      {c10::Storage::use_byte_size_t(), bytes, make_state(std::move(content)), storage_allocator(), true}, type);
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
+  if (current_observer != nullptr) current_observer->made(tensor);
   return tensor;
 }
 
@@ -142,15 +146,6 @@ ArrayPtr record_strided(const at::Tensor& tensor, const Content& content, ArrayP
   });
 }
 
-// The content that a storage has before it is first written.
-Content blank(const at::Tensor& tensor, GeometryPtr layout) {
-  if (!layout) {
-    auto count = static_cast<int64_t>((tensor.storage().nbytes() + tensor.itemsize() - 1) / tensor.itemsize());
-    layout = std::make_shared<Geometry>(Geometry::contiguous({dtype_of(tensor.scalar_type()), {count}}));
-  }
-  return {zeros(layout->type), layout};
-}
-
 const hlo::Sharding* sharding_to_keep(const Content& content) {
   if (!settings()->spmd || !content.array || content.layout->type.rank() == 0) return nullptr;
   const hlo::Sharding* known = graph::known_sharding(content.array);
@@ -203,6 +198,34 @@ at::Tensor make_argument(const graph::ScopePtr& scope, const at::Tensor& like) {
   return tensor;
 }
 
+at::Tensor view_storage(c10::Storage storage, const Geometry& view, int64_t offset) {
+  at::Tensor tensor = tensor_on(std::move(storage), scalar_type_of(view.type.dtype));
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(view.type.shape, view.strides, offset);
+  tensor._set_conj(view.conjugated);
+  tensor._set_neg(view.negated);
+  return tensor;
+}
+
+void observe_storages(StorageObserver* observer) { current_observer = observer; }
+
+Content stored_content(const c10::Storage& storage) {
+  StorageState& state = state_of(storage);
+  std::lock_guard lock(graph::state_mutex());
+  return state.content;
+}
+
+void set_content(const at::Tensor& tensor, Content content) {
+  StorageState& state = state_of(tensor);
+  std::lock_guard lock(graph::state_mutex());
+  std::swap(state.content, content);
+}
+
+GeometryPtr layout_of_storage(const at::Tensor& tensor) {
+  if (GeometryPtr layout = stored_content(tensor).layout) return layout;
+  auto count = static_cast<int64_t>((tensor.storage().nbytes() + tensor.itemsize() - 1) / tensor.itemsize());
+  return std::make_shared<Geometry>(Geometry::contiguous({dtype_of(tensor.scalar_type()), {count}}));
+}
+
 bool covers_storage(const at::Tensor& tensor) {
   return tensor.storage_offset() == 0 && tensor.is_non_overlapping_and_dense() && !tensor.is_conj() &&
          !tensor.is_neg() && tensor.nbytes() == tensor.storage().nbytes();
@@ -243,7 +266,8 @@ ArrayPtr read_storage(const at::Tensor& tensor) { return stored_content(tensor).
 void write(const at::Tensor& tensor, ArrayPtr value, KeepSharding keep) {
   if (tensor.numel() == 0) return;
   for (const graph::ScopePtr& scope : {value->scope, graph::ActiveScope::current()}) {
-    TORCH_CHECK(!scope || state_of(tensor).created_at > scope->start, "the body of ", scope->name,
+    if (!scope || scope->writes == graph::Scope::Writes::Anything) continue;
+    TORCH_CHECK(state_of(tensor).created_at > scope->start, "the body of ", scope->name,
                 " writes to an input, or to a tensor from outside it; a composite must return all that it changes");
   }
   Content content = content_of(tensor);
@@ -254,7 +278,8 @@ void write(const at::Tensor& tensor, ArrayPtr value, KeepSharding keep) {
     }
     content.array = std::move(value);
   } else {
-    if (!content.array) content = blank(tensor, content.layout);
+    if (!content.layout) content.layout = layout_of_storage(tensor);
+    if (!content.array) content.array = zeros(content.layout->type);
     content.array = record_strided(tensor, content, std::move(value));
   }
   if (kept != nullptr)

@@ -34,6 +34,24 @@ at::Tensor make_tensor(ArrayPtr array, const hlo::Type& type);
 /// A placeholder for an argument of a body. It may not be written.
 at::Tensor make_argument(const graph::ScopePtr& scope, const at::Tensor& like);
 
+/// A tensor over an existing storage.
+at::Tensor view_storage(c10::Storage storage, const Geometry& view, int64_t offset = 0);
+
+/// Is told of each storage that its thread makes, and before each read or write of one.
+struct StorageObserver {
+  virtual ~StorageObserver() = default;
+  virtual void made(const at::Tensor& tensor) = 0;
+  virtual void used(const at::Tensor& tensor) = 0;
+};
+/// Sets this thread's observer; null for none.
+void observe_storages(StorageObserver* observer);
+
+/// These two neither check nor convert anything.
+Content stored_content(const c10::Storage& storage);
+void set_content(const at::Tensor& tensor, Content content);
+/// The layout of the tensor's storage. One that has none yet is a vector of the tensor's dtype.
+GeometryPtr layout_of_storage(const at::Tensor& tensor);
+
 /// What the tensor's storage holds. Throws if the tensor reaches beyond it.
 Content content_of(const at::Tensor& tensor);
 bool covers_storage(const at::Tensor& tensor);

@@ -9,6 +9,8 @@
 #include "graph/diagnostics/metrics.h"
 #include "graph/exec/executor.h"
 #include "graph/exec/policy.h"
+#include "graph/exec/small_ops.h"
+#include "graph/ir/body.h"
 #include "graph/spmd/resharding.h"
 
 namespace lazuli {
@@ -17,13 +19,14 @@ namespace {
 ArrayPtr upload(const at::Tensor& source, const at::Tensor& like) {
   at::Tensor dense =
       source.to(at::kCPU, like.scalar_type()).expand(like.sizes()).resolve_conj().resolve_neg().contiguous();
-  bool stays_on_host = graph::may_interpret();
+  hlo::Type type{dtype_of(dense.scalar_type()), dense.sizes().vec()};
+  // On an accelerator, an upload arrives after the runs before it, and a read of the mask would have to wait for that.
+  bool stays_on_host = graph::may_interpret() || (runtime::device_type() != "CPU" && graph::is_small(type));
   if (!stays_on_host) runtime::start_client();  // That takes a second, which is no transfer's.
   graph::Timer timer("TransferToDeviceTime", "xla::upload");
   graph::count_upload(static_cast<int64_t>(dense.nbytes()));
   if (stays_on_host) return graph::make_array(buffer_of(std::move(dense)));
-  return graph::make_array(
-      runtime::upload({dtype_of(dense.scalar_type()), dense.sizes().vec()}, dense.const_data_ptr()));
+  return graph::make_array(runtime::upload(type, dense.const_data_ptr()));
 }
 
 // PyTorch's storage methods see a storage as such a tensor.
@@ -85,6 +88,7 @@ void read_on_host(const at::Tensor& tensor, const std::function<void(const at::T
     return reader(at::empty(tensor.sizes(), tensor.scalar_type()).zero_());
   }
   const Geometry& layout = *content.layout;
+  content.array = outside_any_scope(std::move(content.array));
   if (layout.type.bytes() >= kWorthACompile && is_small_part(tensor, layout) && runtime::device_type() != "CPU") {
     return read_on_host(make_tensor(read(tensor), geometry_of(tensor).type), reader);
   }
@@ -101,6 +105,16 @@ void read_on_host(const at::Tensor& tensor, const std::function<void(const at::T
 }
 
 }  // namespace
+
+ArrayPtr outside_any_scope(ArrayPtr array) {
+  const graph::ScopePtr& scope = array->scope;
+  if (!scope || !scope->open || scope->writes != graph::Scope::Writes::Anything) return array;
+  graph::Body body(*scope, {}, {&array, 1});
+  auto varies = [](const graph::Body::Input& input) { return input.array->scope || input.array->is_random_key; };
+  if (std::ranges::any_of(body.inputs, varies)) return array;
+  graph::ActiveScope outside(nullptr);
+  return graph::replay(*body.graph, body.bind({}))[0];
+}
 
 void assign(const at::Tensor& destination, const at::Tensor& source) {
   if (!destination.is_xla()) {

@@ -33,11 +33,11 @@ at::Tensor meta_tensor(const Geometry& geometry) {
   return at::detail::empty_strided_meta(geometry.type.shape, geometry.strides, scalar_type_of(geometry.type.dtype));
 }
 
-at::Tensor tensor_over(void* data, const Geometry& geometry) {
+at::Tensor tensor_over(void* data, const Geometry& geometry, c10::Device device) {
   return at::for_blob(data, geometry.type.shape)
       .strides(geometry.strides)
-      .options(scalar_type_of(geometry.type.dtype))
-      .target_device(c10::Device(at::kCPU))
+      .options(at::TensorOptions(device).dtype(scalar_type_of(geometry.type.dtype)))
+      .target_device(device)
       .make_tensor();
 }
 
@@ -75,9 +75,10 @@ void copy_results(const std::string& kernel, const Tensors& returned, const Tens
   for (size_t i = 0; i < results.size(); ++i) {
     if (!results[i].defined()) continue;
     const at::Tensor& got = returned[i];
-    TORCH_CHECK(got.defined() && got.is_cpu() && got.sizes() == results[i].sizes() && got.dtype() == results[i].dtype(),
-                kernel, " should return a CPU tensor of dtype ", results[i].scalar_type(), " and shape ",
-                results[i].sizes(), " as result ", i, ", but returned ",
+    TORCH_CHECK(got.defined() && got.device() == results[i].device() && got.sizes() == results[i].sizes() &&
+                    got.dtype() == results[i].dtype(),
+                kernel, " should return a ", c10::DeviceTypeName(results[i].device().type()), " tensor of dtype ",
+                results[i].scalar_type(), " and shape ", results[i].sizes(), " as result ", i, ", but returned ",
                 got.defined() ? c10::str("dtype ", got.scalar_type(), " and shape ", got.sizes(), " on ", got.device())
                               : "None");
     results[i].copy_(got);

@@ -26,7 +26,7 @@ Geometry dense_geometry_of(const at::Tensor& tensor);
 
 at::Tensor meta_tensor(const Geometry& geometry);
 /// A CPU tensor that views this memory.
-at::Tensor tensor_over(void* data, const Geometry& geometry);
+at::Tensor tensor_over(void* data, const Geometry& geometry, c10::Device device = at::kCPU);
 /// The op's arguments around these operands. A number whose operand is a meta tensor keeps the value first seen.
 Stack arguments_around(const graph::Signature& signature, const Tensors& operands);
 /// Copies what a kernel returned into its results. Throws if their number, shapes or dtypes are wrong.

@@ -1,7 +1,6 @@
 #include "graph/emit/emitter.h"
 
 #include <c10/util/Exception.h>
-#include <c10/util/ScopeExit.h>
 
 #include <utility>
 
@@ -19,11 +18,6 @@ using hlo::Values;
 
 // XLA generates a fusion's code recursively, and overflows its stack on a chain of some thousands of ops.
 constexpr int kLongestFusion = 64;
-
-template <typename T>
-auto set_temporarily(T& variable, T value) {
-  return c10::make_scope_exit([&variable, old = std::exchange(variable, value)] { variable = old; });
-}
 
 // XLA reads `op_type` from a name that ends in a colon, `op_name` from the other, and the source from the rest.
 std::string location_of(const Graph::Instruction& instruction) {
@@ -109,8 +103,13 @@ Emitter::Emitter(const Settings& settings, Purpose purpose, const Propagated* pr
     : settings_(settings), purpose_(purpose), propagated_(propagated) {
   hlo::partitioning = purpose == Purpose::Probe || propagated != nullptr;
   hlo::widen_for_bias = purpose != Purpose::Print && runtime::device_type() == "CPU";
-  hlo::dot_precision = settings.matmul_precision;
-  for (char& c : hlo::dot_precision) c = static_cast<char>(std::toupper(c));
+}
+
+// On a CPU all three are float32, and XLA's default on an accelerator is less.
+std::string Emitter::precision_of(const Signature& signature) const {
+  if (settings_.matmul_precision != "default") return settings_.matmul_precision == "high" ? "HIGH" : "HIGHEST";
+  if (runtime::device_type() == "CPU") return "DEFAULT";
+  return signature.allows_tf32 ? "HIGH" : "HIGHEST";
 }
 
 uint64_t Emitter::number_instruction(const Graph::Instruction& instruction, const Slots& operands,
@@ -186,11 +185,13 @@ Slots Emitter::emit_instruction(const Signature& signature, const Slots& operand
     return made;
   }
   Slots made = emit_op(signature, operands, used);
-  if (propagated_ != nullptr) constrain_as_probed(signature, made);
+  if (propagated_ != nullptr && !in_kernel_) constrain_as_probed(signature, made);
   return made;
 }
 
 Slots Emitter::emit_op(const Signature& signature, const Slots& operands, std::span<const char> used) {
+  if (in_kernel_) return emit_definition(signature, operands);
+  interface.deterministic |= signature.deterministic;
   std::optional<Slots> results;
   for (const Kernel* kernel :
        purpose_ == Purpose::Run ? kernels_for(settings_, signature) : std::vector<const Kernel*>()) {
@@ -225,6 +226,7 @@ Slots Emitter::emit_definition(const Signature& signature, const Slots& operands
     return emit_named_call(signature.op, signature, operands);
   }
   const auto* lowering = std::get<const lowering::Lowering*>(signature.definition);
+  if (signature.has_products) hlo::dot_precision = precision_of(signature);
   lowering::LoweringCall call = make_call(signature, values_of(operands));
   Slots results;
   for (Value& value : lowering::run(*lowering, call)) results.push_back({std::move(value)});

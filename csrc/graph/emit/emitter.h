@@ -1,6 +1,8 @@
 // Emits the instructions of a graph into the current function, whose arguments and results module.cpp declares.
 #pragma once
 
+#include <c10/util/ScopeExit.h>
+
 #include "graph/emit/module.h"
 
 namespace lazuli::graph {
@@ -65,6 +67,7 @@ class Emitter {
   Slots emit_op(const Signature& signature, const Slots& operands, std::span<const char> used);
   Slots emit_definition(const Signature& signature, const Slots& operands);
   Slots emit_composite(const Signature& signature, const Slots& operands);
+  std::string precision_of(const Signature& signature) const;
   bool reports_checks() const { return purpose_ == Purpose::Run && !in_composite_; }
 
   // In kernel_call.cpp.
@@ -91,6 +94,7 @@ class Emitter {
   const Propagated* propagated_;
   Path path_;                  // Of the instruction that is being emitted.
   bool in_composite_ = false;  // A composite cannot return check flags, so its caller emits the checks again.
+  bool in_kernel_ = false;     // In what a kernel emits, where no kernel applies: it may use the op that it replaces.
   bool repeating_ = false;
   hlo::Values flags_;
   std::map<std::string, size_t> sites_;
@@ -98,6 +102,11 @@ class Emitter {
   uint64_t next_value_number_ = 1;
   uint64_t instruction_number_ = 0;  // The value number of the first result of the instruction that is being emitted.
 };
+
+template <typename T>
+auto set_temporarily(T& variable, T value) {
+  return c10::make_scope_exit([&variable, old = std::exchange(variable, value)] { variable = old; });
+}
 
 hlo::Values values_of(const Slots& slots);
 /// Spreads values over a signature's results, some of which may be None.

@@ -4,6 +4,7 @@
 #include "graph/emit/emitter.h"
 #include "lowering/lowering.h"
 #include "runtime/cpu/host_call.h"
+#include "stablehlo/custom_call.h"
 
 namespace lazuli::graph {
 namespace {
@@ -13,15 +14,6 @@ using hlo::quote;
 using hlo::str;
 using hlo::Value;
 using hlo::Values;
-
-std::string row_major_layouts(const hlo::Types& types) {
-  auto layout = [](const Type& type) {
-    hlo::Ints minor_to_major = hlo::range(0, type.rank());
-    std::ranges::reverse(minor_to_major);
-    return str("dense<", type.rank() == 0 ? "" : hlo::list(minor_to_major), "> : tensor<", type.rank(), "xindex>");
-  };
-  return '[' + join(types, layout) + ']';
-}
 
 // XLA's FFI takes lists only as dense arrays of numbers.
 std::string ffi_attributes(const Signature& signature) {
@@ -58,17 +50,16 @@ Slots Emitter::emit_custom_call(const std::string& target, const std::string& at
   for (const auto& result : results) {
     if (result) types.push_back({result->type.dtype, hlo::pick(result->type.shape, result->order())});
   }
-  // XLA copies an operand first if anything else still needs it.
-  auto alias = [&](const std::pair<size_t, size_t>& pair) {
-    auto index = std::ranges::count_if(std::span(results).first(pair.first), &std::optional<Geometry>::has_value);
-    return str("#stablehlo.output_operand_alias<output_tuple_indices = [", types.size() > 1 ? str(index) : "",
-               "], operand_index = ", pair.second, ", operand_tuple_indices = []>");
-  };
-  Values written = hlo::Function::current().emit(
-      "stablehlo.custom_call", operands, types,
-      str("call_target_name = ", quote(target), ", api_version = 4 : i32, backend_config = {", attributes,
-          "}, operand_layouts = ", row_major_layouts(types_of(operands)), ", result_layouts = ",
-          row_major_layouts(types), ", output_operand_aliases = [", join(overwrites, alias), ']'));
+  hlo::CustomCall call{.target = target,
+                       .api_version = 4,
+                       .backend_config = '{' + attributes + '}',
+                       .operand_layouts = hlo::row_major_layouts(types_of(operands)),
+                       .result_layouts = hlo::row_major_layouts(types)};
+  for (auto [result, operand] : overwrites) {
+    call.aliases.emplace_back(
+        std::ranges::count_if(std::span(results).first(result), &std::optional<Geometry>::has_value), operand);
+  }
+  Values written = custom_call(call, operands, types);
   Slots slots;
   auto next = written.begin();
   for (const auto& result : results) {
@@ -104,7 +95,15 @@ std::optional<Slots> Emitter::emit_kernel(const Kernel& kernel, const Signature&
 
 Slots Emitter::emit_replacement(const Kernel& kernel, const Signature& signature, const Slots& operands,
                                 Replacement replacement) {
-  if (!replacement.function) return emit_named_call(replacement.target, signature, operands);
+  if (!replacement.target.empty()) return emit_named_call(replacement.target, signature, operands);
+  if (!replacement.function) {
+    Signature redefined = signature;
+    redefined.definition = replacement.definition;
+    Slots inputs(operands.begin(), operands.begin() + static_cast<int64_t>(signature.visible_operands));
+    for (const Number& number : replacement.constants) inputs.push_back(as_constant(number));
+    auto inside = set_temporarily(in_kernel_, true);
+    return emit_definition(redefined, inputs);
+  }
 
   // Buffers are row-major, so each goes in and comes out transposed to its memory order. XLA cancels the transposes.
   Values buffers;

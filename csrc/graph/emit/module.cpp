@@ -16,7 +16,6 @@ namespace {
 using hlo::Sharding;
 using hlo::str;
 using hlo::Value;
-using Kind = Graph::Input::Kind;
 
 // For each value, the input that it would have overwritten in eager, and so whose buffer it should be donated. An op's
 // nth result of some type is paired with its nth operand of that type, which for an in-place op is `self`.
@@ -57,7 +56,7 @@ class ScalarVectors {
     for (DType dtype : kNumberDTypes) {
       int64_t size = dtype == DType::I64 ? offsets : 0;
       for (size_t i = 0; i < types.size(); ++i) {
-        if (graph.inputs[i].kind != Kind::Array && types[i].dtype == dtype) ++size;
+        if (graph.inputs[i].kind != Graph::Input::Kind::Array && types[i].dtype == dtype) ++size;
       }
       if (size > 0) scalars_[dtype].first = hlo::Function::current().add_argument({dtype, {size}}, attributes);
     }
@@ -80,7 +79,7 @@ Slots emit_main(Emitter& emitter, const Graph& graph, const std::vector<bool>& d
   Slots inputs(graph.inputs.size());
   int position = 0;
   for (size_t i = 0; i < inputs.size(); ++i) {
-    if (graph.inputs[i].kind != Kind::Array) continue;
+    if (graph.inputs[i].kind != Graph::Input::Kind::Array) continue;
     const Sharding* sharding = graph.inputs[i].sharding;
     std::vector<std::string> attributes;
     if (aliased_outputs[i]) attributes.push_back(str("tf.aliasing_output = ", *aliased_outputs[i], " : i32"));
@@ -94,7 +93,7 @@ Slots emit_main(Emitter& emitter, const Graph& graph, const std::vector<bool>& d
   ScalarVectors scalars(graph, std::ranges::count(dynamic_offsets, true),
                         partitioned ? sharding_attribute(Sharding::unmarked(), 1) : "");
   for (size_t i = 0; i < inputs.size(); ++i) {
-    if (graph.inputs[i].kind != Kind::Array) inputs[i].value = scalars.next(types[i].dtype);
+    if (graph.inputs[i].kind != Graph::Input::Kind::Array) inputs[i].value = scalars.next(types[i].dtype);
   }
   auto offset_of = [&](size_t instruction) -> lowering::Offset {
     if (dynamic_offsets[instruction]) return scalars.next(DType::I64);
@@ -201,7 +200,7 @@ std::string emit_portable(const Graph& graph, std::span<const ArrayPtr> arrays, 
   hlo::Function main;
   Slots inputs;
   for (size_t i = 0; i < types.size(); ++i) {
-    bool is_constant = graph.inputs[i].kind == Kind::Number;
+    bool is_constant = graph.inputs[i].kind == Graph::Input::Kind::Number;
     std::string sharding = purpose == Purpose::Print ? graph.inputs[i].sharding->hlo() : "";
     if (!sharding.empty()) sharding = "mhlo.sharding = " + hlo::quote(sharding);
     inputs.push_back(is_constant ? as_constant(*arrays[i]->number) : Slot{main.add_argument(types[i], sharding)});

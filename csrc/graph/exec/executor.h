@@ -1,6 +1,6 @@
-// Runs pending work, interpreted or compiled. At most one run is in flight: recording the next step overlaps a compiled
-// one, and the next launch or host read first waits for it and raises the errors of this thread's ops. The outputs that
-// depend on a failed op are poisoned, and raise with the cause when read; all others stay readable.
+// Runs pending work, interpreted or compiled. Recording overlaps the compiled runs in the queue: a launch waits only
+// for room there, and a host read only for the runs that it depends on. Both raise the errors of this thread's ops that
+// are known by then. The outputs that depend on a failed op are poisoned, and raise with the cause when read.
 #pragma once
 
 #include <span>
@@ -22,7 +22,7 @@ void launch_pending(std::string_view cause);
 void launch(std::span<const ArrayPtr> arrays, std::string_view cause);
 /// Compiles what `launch_pending` would run, and leaves it pending. Null if there is nothing.
 std::shared_ptr<const Program> compile_pending();
-/// Waits for the run in flight.
+/// Waits for all runs.
 void wait();
 /// Computes arrays, and waits. Nothing is donated while the caller holds its array.
 std::vector<runtime::BufferPtr> buffers_of(std::span<const ArrayPtr> arrays);

@@ -9,13 +9,9 @@
 namespace lazuli::graph {
 namespace {
 
-constexpr int64_t kMaxElements = 4096;
+constexpr int64_t kMaxElements = 1 << 17;  // The token ids or the padding mask of a large batch.
 
-bool is_small(const Type& type) {
-  return (type.dtype == DType::Bool || hlo::is_integer(type.dtype)) && type.numel() <= kMaxElements;
-}
-
-bool is_small(const Node& node, const Settings& settings) {
+bool is_small_op(const Node& node, const Settings& settings) {
   const Signature& signature = *node.signature;
   if (!std::ranges::all_of(signature.results, [](auto& result) { return !result || is_small(result->type); })) {
     return false;
@@ -31,6 +27,10 @@ bool is_small(const Node& node, const Settings& settings) {
 
 }  // namespace
 
+bool is_small(const Type& type) {
+  return (type.dtype == DType::Bool || hlo::is_integer(type.dtype)) && type.numel() <= kMaxElements;
+}
+
 NeededNodes split_by_size(std::span<const ArrayPtr> arrays, const Settings& settings) {
   NeededNodes needed;
   std::unordered_set<const Node*> ready;
@@ -39,7 +39,7 @@ NeededNodes split_by_size(std::span<const ArrayPtr> arrays, const Settings& sett
     return array->number || ready.contains(array->node.get());
   };
   for (NodePtr& node : nodes_needed_by(arrays)) {
-    if (!is_small(*node, settings)) {
+    if (!is_small_op(*node, settings)) {
       needed.large.push_back(std::move(node));
     } else if (std::ranges::all_of(node->operands, is_ready)) {
       ready.insert(node.get());

@@ -114,4 +114,14 @@ Tensors run_compiled_op(const SignaturePtr& signature, const Tensors& operands) 
   return (*compiled(key, [&] { return signature; }))(operands);
 }
 
+bool can_compile(const Signature& signature) {
+  runtime::start_client();
+  try {
+    CompiledOp trial(std::make_shared<Signature>(signature));
+  } catch (const runtime::Error&) {
+    return false;
+  }
+  return true;
+}
+
 }  // namespace lazuli::graph

@@ -9,5 +9,7 @@ namespace lazuli::graph {
 
 /// Throws the error of the first check that fails.
 Tensors run_compiled_op(const SignaturePtr& signature, const Tensors& operands);
+/// Whether the platform's compiler accepts the op's definition.
+bool can_compile(const Signature& signature);
 
 }  // namespace lazuli::graph

@@ -16,7 +16,7 @@ namespace lazuli::graph {
 namespace {
 
 // Unrounded, as eager has it.
-at::Tensor tensor_of(const Number& number) {
+at::Tensor tensor_of_number(const Number& number) {
   auto holding = [](DType dtype, auto value) {
     at::Tensor tensor = allocate({{dtype, {}}, {}});
     *static_cast<decltype(value)*>(tensor.data_ptr()) = value;
@@ -192,7 +192,7 @@ Tensors load_inputs(const Trace& trace, Tensors& borrowed) {
   inputs.reserve(buffers.size());
   for (runtime::BufferPtr& buffer : buffers) {
     bool shared = buffer.use_count() > 1;
-    inputs.push_back(buffer ? lazuli::tensor_of(std::move(buffer)) : tensor_of(*trace.inputs[inputs.size()]->number));
+    inputs.push_back(buffer ? tensor_of(std::move(buffer)) : tensor_of_number(*trace.inputs[inputs.size()]->number));
     if (shared) borrowed.push_back(inputs.back());
   }
   return inputs;

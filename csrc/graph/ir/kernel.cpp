@@ -8,9 +8,10 @@
 namespace lazuli::graph {
 namespace {
 
-std::map<std::string, KernelPtr>& builtin_kernels() {
-  static auto* by_schema = new std::map<std::string, KernelPtr>;
-  return *by_schema;
+// By platform and schema.
+std::map<std::pair<std::string, std::string>, KernelPtr>& builtin_kernels() {
+  static auto* instance = new std::map<std::pair<std::string, std::string>, KernelPtr>;
+  return *instance;
 }
 
 bool applies(const UserKernel& kernel, const Signature& signature) {
@@ -18,9 +19,8 @@ bool applies(const UserKernel& kernel, const Signature& signature) {
 }
 
 const Kernel* builtin_kernel_for(const Settings& settings, const Signature& signature) {
-  auto found = builtin_kernels().find(signature.schema);
-  bool usable = settings.builtin_kernels && found != builtin_kernels().end() && runtime::device_type() == "CPU";
-  return usable ? found->second.get() : nullptr;
+  auto found = builtin_kernels().find({runtime::device_type(), signature.schema});
+  return settings.builtin_kernels && found != builtin_kernels().end() ? found->second.get() : nullptr;
 }
 
 void add_effect(const Settings& settings, const Graph& graph, std::set<uint64_t>& seen, std::string& effect) {
@@ -40,16 +40,18 @@ void add_effect(const Settings& settings, const Graph& graph, std::set<uint64_t>
 
 }  // namespace
 
-bool register_builtin_kernel(std::string_view schemas, const KernelPtr& kernel) {
-  for (auto schema : std::views::split(schemas, ' ')) builtin_kernels()[{schema.begin(), schema.end()}] = kernel;
+bool register_builtin_kernel(const std::string& platform, std::string_view schemas, const KernelPtr& kernel) {
+  for (auto schema : std::views::split(schemas, ' ')) {
+    builtin_kernels()[{platform, {schema.begin(), schema.end()}}] = kernel;
+  }
   return true;
 }
 
 std::set<std::string> composites_with_kernels() {
   std::set<std::string> names;
   std::string platform = runtime::device_type();
-  for (const std::string& schema : std::views::keys(builtin_kernels())) {
-    if (platform == "CPU") names.insert(composite_name(schema.substr(0, schema.find('.'))));
+  for (const auto& [its_platform, schema] : std::views::keys(builtin_kernels())) {
+    if (its_platform == platform) names.insert(composite_name(schema.substr(0, schema.find('.'))));
   }
   for (auto current = settings(); const UserKernel& kernel : current->kernels) {
     if (kernel.platform == platform) names.insert(kernel.composite);

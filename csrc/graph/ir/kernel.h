@@ -15,11 +15,14 @@ using HostFunction = std::function<void(std::span<void* const> operands, std::sp
 /// How a kernel runs one signature.
 struct Replacement {
   /// The visible operands, as offered or with other dense strides.
-  std::vector<Geometry> operands;
-  std::vector<std::optional<Geometry>> results;
-  /// What runs: a function in this process, or else the custom call that XLA knows as `target`.
+  std::vector<Geometry> operands{};
+  std::vector<std::optional<Geometry>> results{};
+  /// What runs: a function in this process, the custom call that XLA knows as `target`, or the StableHLO that another
+  /// definition emits: a lowering, or a body that takes the visible operands and then `constants`.
   HostFunction function{};
   std::string target{};
+  Definition definition{};
+  std::vector<Number> constants{};
   /// For a function: pairs of a result and the operand that it overwrites, in order. Both have the same strides.
   std::vector<std::pair<size_t, size_t>> overwrites{};
 };
@@ -30,15 +33,15 @@ class Kernel {
   /// Called before a compile, or an interpreted call. `offered` are the strides in which the operands can be had
   /// without a copy.
   virtual std::optional<Replacement> accept(const Signature& signature, const std::vector<Geometry>& offered) const = 0;
-  /// Whether its replacements are custom calls, which only XLA can make.
-  virtual bool is_custom_call() const { return false; }
+  /// Whether its replacements are custom calls or StableHLO, which cannot be interpreted.
+  virtual bool needs_xla() const { return false; }
   /// The sharding rule, as graph/spmd/splitting.h describes. By default, nothing may be split.
   virtual std::string split(const Signature& /*signature*/) const { return {}; }
 };
 
-/// Registers a CPU kernel for schemas separated by spaces, as in "aten::mm aten::mm.dtype". Call it only while the
+/// Registers a kernel for schemas separated by spaces, as in "aten::mm aten::mm.dtype". Call it only while the
 /// library loads. Returns true, so that it can initialise a static.
-bool register_builtin_kernel(std::string_view schemas, const KernelPtr& kernel);
+bool register_builtin_kernel(const std::string& platform, std::string_view schemas, const KernelPtr& kernel);
 /// The composites that have a kernel, built in or a user's, on the current platform.
 std::set<std::string> composites_with_kernels();
 

@@ -80,7 +80,7 @@ ScopePtr innermost_scope(const Signature& signature, const Arrays& operands) {
 
 }  // namespace
 
-Scope::Scope(std::string name) : name(std::move(name)), start(next_sequence++) {}
+Scope::Scope(std::string name, Writes writes) : name(std::move(name)), writes(writes), start(next_sequence++) {}
 
 ActiveScope::ActiveScope(ScopePtr scope) : outer_(std::exchange(active_scope, std::move(scope))) {}
 ActiveScope::~ActiveScope() { active_scope = std::move(outer_); }

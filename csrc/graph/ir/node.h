@@ -26,9 +26,13 @@ using SourcePtr = std::shared_ptr<const Source>;
 
 /// The nodes that a capture records. Its arrays describe a body, and are never run by themselves.
 struct Scope {
-  explicit Scope(std::string name);
+  /// Which storages the ops inside may write.
+  enum class Writes : uint8_t { ItsOwn, Anything };
+
+  Scope(std::string name, Writes writes);
 
   std::string name;
+  Writes writes;
   uint64_t start;  // The sequence number of the first node that can be inside.
   bool open = true;
 };
@@ -61,7 +65,9 @@ struct LazyArray {
   std::exception_ptr poison;
   std::optional<Number> number;
   bool is_random_key = false;
+  /// Among the results of its node, and then among the outputs of the compiled run that has this number, if any.
   int result_index = 0;
+  uint64_t run = 0;
   ScopePtr scope;
   Visit visit;
 };

@@ -91,6 +91,8 @@ struct Signature {
   bool always_composite = false;
   /// A function under `torch.compile`.
   bool compile_requested = false;
+  /// PyTorch's flags at the call: whether its float32 products may be TF32, and `use_deterministic_algorithms`.
+  bool allows_tf32 = false, deterministic = false;
 
   std::vector<Argument> arguments;
   /// The arguments' operands, then the trailing ones that only the definition sees: random keys, and what it captured.

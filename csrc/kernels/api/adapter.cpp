@@ -74,11 +74,12 @@ class Adapter final : public graph::Kernel {
                          std::span<void* const> operand_data, std::span<void* const> result_data) {
     Tensors operands;
     Tensors results;
+    c10::Device device = runtime::host_call_device();
     for (size_t i = 0; i < operand_data.size(); ++i)
-      operands.push_back(tensor_over(operand_data[i], replacement.operands[i]));
+      operands.push_back(tensor_over(operand_data[i], replacement.operands[i], device));
     auto next = result_data.begin();
     for (const auto& result : replacement.results)
-      results.push_back(result ? tensor_over(*next++, *result) : at::Tensor());
+      results.push_back(result ? tensor_over(*next++, *result, device) : at::Tensor());
     return {*signature.aten->schema, arguments_around(signature, operands), std::move(results)};
   }
 
@@ -112,7 +113,7 @@ std::shared_ptr<const graph::Kernel> adapt_kernel(TensorKernel kernel, Threads t
 }
 
 bool register_builtin_kernel(std::string_view schemas, TensorKernel kernel) {
-  return graph::register_builtin_kernel(schemas, adapt_kernel(std::move(kernel), Threads::OfXla));
+  return graph::register_builtin_kernel("CPU", schemas, adapt_kernel(std::move(kernel), Threads::OfXla));
 }
 
 }  // namespace lazuli

@@ -1,4 +1,5 @@
-// Kernels written against ATen tensors. A kernel replaces a composite on the CPU platform.
+// Kernels written against ATen tensors. A kernel replaces a composite on the CPU platform, or if it is a
+// user's, also on CUDA, where its tensors are CUDA tensors.
 //
 // A kernel is asked twice. `accepts` runs once for each set of types and strides, on meta tensors, and may ask for
 // other memory orders. `run` runs in the compiled program or the interpreter, on CPU tensors that view their buffers.
@@ -63,7 +64,7 @@ bool register_builtin_kernel(std::string_view schemas, TensorKernel kernel);
 
 }  // namespace lazuli
 
-/// KERNEL("aten::mm aten::mm.dtype", accepts_mm, run_mm, "ik,kj->ij");
-#define KERNEL(schemas, ...)                                           \
+/// CPU_KERNEL("aten::mm aten::mm.dtype", accepts_mm, run_mm, "ik,kj->ij");
+#define CPU_KERNEL(schemas, ...)                                       \
   [[maybe_unused]] static const bool C10_ANONYMOUS_VARIABLE(kernel_) = \
       ::lazuli::register_builtin_kernel(schemas, {__VA_ARGS__})

@@ -17,14 +17,14 @@ constexpr size_t kSmallestBlock = size_t{64} << 10;
 constexpr size_t kHugePage = size_t{2} << 20;
 constexpr uint64_t kLaunchesKept = 8;  // A step may be a few graphs.
 
-struct Block {
+struct FreeBlock {
   void* address;
   uint64_t freed_at;
 };
 
 struct Cache {
   std::mutex mutex;
-  std::multimap<size_t, Block> blocks;
+  std::multimap<size_t, FreeBlock> blocks;
   uint64_t launches = 0;
   bool installed = false;
 
@@ -54,7 +54,7 @@ void* take_block(size_t alignment, size_t size) {
   }
   // Free as many bytes of unused blocks as are about to be allocated, so that the cache adds little to the peak.
   size_t released = 0;
-  cache().free_if([&](size_t bytes, const Block& block) {
+  cache().free_if([&](size_t bytes, const FreeBlock& block) {
     if (released >= size || (block.freed_at + 1 >= cache().launches && bytes < 64 * kHugePage)) return false;
     released += bytes;
     return true;
@@ -78,7 +78,7 @@ void release(void* address) {
   size_t size = reinterpret_cast<uintptr_t>(address) % 64 == 0 ? malloc_usable_size(address) : 0;
   if (size < kSmallestBlock || forked()) return std::free(address);
   std::lock_guard lock(cache().mutex);
-  cache().blocks.emplace(size, Block{address, cache().launches});
+  cache().blocks.emplace(size, FreeBlock{address, cache().launches});
 }
 
 }  // namespace
@@ -93,12 +93,12 @@ bool block_cache_installed() { return cache().installed; }
 void age_cached_blocks() {
   std::lock_guard lock(cache().mutex);
   uint64_t now = ++cache().launches;
-  cache().free_if([&](size_t /*size*/, const Block& block) { return block.freed_at + kLaunchesKept < now; });
+  cache().free_if([&](size_t /*size*/, const FreeBlock& block) { return block.freed_at + kLaunchesKept < now; });
 }
 
 void free_cached_blocks() {
   std::lock_guard lock(cache().mutex);
-  cache().free_if([](size_t /*size*/, const Block& /*block*/) { return true; });
+  cache().free_if([](size_t /*size*/, const FreeBlock& /*block*/) { return true; });
   malloc_trim(0);
 }
 

@@ -1,6 +1,7 @@
 #include "runtime/cpu/host_call.h"
 
 #include <ATen/Parallel.h>
+#include <c10/core/StreamGuard.h>
 #include <dlfcn.h>
 #include <torch/csrc/stable/c/shim.h>
 #include <xla/ffi/api/ffi.h>
@@ -21,27 +22,49 @@ std::atomic<HostDispatcher> host_dispatcher = nullptr;
 std::atomic<int> max_threads = 1;
 
 thread_local bool in_host_call = false;
+thread_local c10::Device device = at::kCPU;
 thread_local ffi::ThreadPool* pool = nullptr;  // Null outside a host call, and inside a loop.
 
 Bytes bytes_of(const ffi::AnyBuffer& buffer) {
   return {static_cast<std::byte*>(buffer.untyped_data()), buffer.size_bytes()};
 }
 
-ffi::Error handle(ffi::ThreadPool threads, int64_t site, ffi::RemainingArgs arguments, ffi::RemainingRets returns) {
+void dispatch(int64_t site, ffi::RemainingArgs arguments, ffi::RemainingRets returns) {
   std::vector<Bytes> operands;
   std::vector<Bytes> results;
   for (size_t i = 0; i < arguments.size(); ++i) operands.push_back(bytes_of(*arguments.get<ffi::AnyBuffer>(i)));
   for (size_t i = 0; i < returns.size(); ++i) results.push_back(bytes_of(**returns.get<ffi::AnyBuffer>(i)));
   in_host_call = true;
-  pool = &threads;
   host_dispatcher.load()(site, operands, results);
-  pool = nullptr;
   in_host_call = false;
+}
+
+ffi::Error handle(ffi::ThreadPool threads, int64_t site, ffi::RemainingArgs arguments, ffi::RemainingRets returns) {
+  pool = &threads;
+  dispatch(site, arguments, returns);
+  pool = nullptr;
+  return ffi::Error::Success();
+}
+
+// To PyTorch, the id of a CUDA stream that it has not made is the stream's address.
+ffi::Error handle_on_cuda(void* stream, int32_t ordinal, int64_t site, ffi::RemainingArgs arguments,
+                          ffi::RemainingRets returns) {
+  device = {at::kCUDA, static_cast<c10::DeviceIndex>(ordinal)};
+  c10::StreamGuard on_stream(c10::Stream(c10::Stream::UNSAFE, device, reinterpret_cast<c10::StreamId>(stream)));
+  dispatch(site, arguments, returns);
+  device = at::kCPU;
   return ffi::Error::Success();
 }
 
 XLA_FFI_DEFINE_HANDLER(kHandler, handle,
                        ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Attr<int64_t>("site").RemainingArgs().RemainingRets());
+XLA_FFI_DEFINE_HANDLER(kCudaHandler, handle_on_cuda,
+                       ffi::Ffi::Bind()
+                           .Ctx<ffi::PlatformStream<void*>>()
+                           .Ctx<ffi::DeviceOrdinal>()
+                           .Attr<int64_t>("site")
+                           .RemainingArgs()
+                           .RemainingRets());
 
 // A worker that starts late finds no index left, and so never touches `task`, which may be gone by then.
 struct Loop {
@@ -74,7 +97,9 @@ void serve_host_calls(HostDispatcher dispatcher, int threads) {
 }
 
 bool inside_host_call() { return in_host_call; }
+c10::Device host_call_device() { return device; }
 void* host_call_handler() { return reinterpret_cast<void*>(kHandler); }
+void* cuda_host_call_handler() { return reinterpret_cast<void*>(kCudaHandler); }
 
 int thread_limit() { return max_threads; }
 

@@ -1,5 +1,5 @@
-// Calls from a compiled program back into this process, on the CPU platform. One XLA FFI handler serves them all:
-// the custom call's `site` attribute tells the dispatcher which is meant.
+// Calls from a compiled program back into this process. One XLA FFI handler for each platform serves them all: the
+// custom call's `site` attribute tells the dispatcher which is meant.
 #pragma once
 
 #include <cstddef>
@@ -7,6 +7,10 @@
 #include <functional>
 #include <span>
 #include <string_view>
+
+namespace c10 {
+struct Device;
+}
 
 namespace lazuli::runtime {
 
@@ -19,8 +23,11 @@ using HostDispatcher = void (*)(int64_t site, std::span<const Bytes> operands, s
 void serve_host_calls(HostDispatcher dispatcher, int threads);
 /// Whether this thread is running a host call, where waiting for the device would wait for itself.
 bool inside_host_call();
-/// The handler, as an `XLA_FFI_Handler*`.
+/// Where the buffers of this thread's host call are; the CPU outside one.
+c10::Device host_call_device();
+/// The handlers, as `XLA_FFI_Handler*`. On CUDA, PyTorch's current stream is XLA's during a call.
 void* host_call_handler();
+void* cuda_host_call_handler();
 
 int thread_limit();
 /// Sets how many threads ATen's kernels use on this thread. 0 makes MKL follow OpenMP.

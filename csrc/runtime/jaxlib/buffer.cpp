@@ -245,11 +245,14 @@ void download_shard(const Buffer& buffer, size_t n, void* data) {
 }
 
 MemoryInfo memory_info() {
-  int64_t limit = device_type() == "CPU" ? host_memory().total : with_python("describe its memory", [] {
+  auto counted = [] { return MemoryInfo{bytes_used, peak_bytes_used, host_memory().total}; };
+  if (device_type() == "CPU") return counted();
+  return with_python("describe its memory", [&]() -> MemoryInfo {
     py::object statistics = client().device.attr("memory_stats")();
-    return statistics.is_none() ? host_memory().total : statistics["bytes_limit"].cast<int64_t>();
+    if (statistics.is_none() || !statistics.contains("bytes_limit")) return counted();
+    auto bytes = [&](const char* name) { return statistics[name].cast<int64_t>(); };
+    return {bytes("bytes_in_use"), bytes("peak_bytes_in_use"), bytes("bytes_limit")};
   });
-  return {bytes_used, peak_bytes_used, limit};
 }
 
 int64_t available_memory() {

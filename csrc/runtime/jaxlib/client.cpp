@@ -1,5 +1,7 @@
 #include "runtime/jaxlib/client.h"
 
+#include <c10/util/Exception.h>
+
 #include <atomic>
 
 #include "config/settings.h"
@@ -39,9 +41,18 @@ py::object connect(const ClientConfig& config) {
   return coordinator;
 }
 
+void register_on_cpu(std::string_view target, void* handler) {
+  jaxlib("_jax").attr("register_custom_call_target")(target, py::capsule(handler), "Host", 1);
+}
+
+void register_with_plugin(const Client& c, std::string_view target, void* handler) {
+  py::module_::import(c.config.plugin_extension.c_str())
+      .attr("register_custom_call_target")(c.plugin, target, py::capsule(handler), c.config.platform, 1);
+}
+
 py::object make_cpu_client(const Client& c) {
   const ClientConfig& config = c.config;
-  register_ffi_handler(std::string(kHostCallTarget), host_call_handler());
+  register_on_cpu(kHostCallTarget, host_call_handler());
   if (config.block_cache) install_block_cache();
   // XLA reads its flags once, when they are first needed. The user's come last, and win.
   Variable flags("XLA_FLAGS", hlo::str("--xla_cpu_collective_timeout_seconds=", config.timeout_seconds,
@@ -58,12 +69,23 @@ py::object make_cpu_client(const Client& c) {
                                        "node_id"_a = config.rank, "num_nodes"_a = config.size, "collectives"_a = gloo);
 }
 
+// jaxlib loads a plugin once, and a start that fails may be tried again.
 py::object load_plugin(const Client& c) {
+  static auto& loaded = *new py::dict;
   py::object name = py::str(c.config.platform).attr("lower")();
-  if (!c.xla.attr("pjrt_plugin_loaded")(name).cast<bool>())
-    c.xla.attr("load_pjrt_plugin_dynamically")(name, c.config.plugin_path);
+  if (!c.xla.attr("pjrt_plugin_loaded")(name).cast<bool>()) {
+    loaded[name] = c.xla.attr("load_pjrt_plugin_dynamically")(name, c.config.plugin_path);
+    jaxlib("_profiler").attr("register_plugin_profiler")(loaded[name]);
+  }
   if (!c.xla.attr("pjrt_plugin_initialized")(name).cast<bool>()) c.xla.attr("initialize_pjrt_plugin")(name);
-  return c.xla.attr("make_c_api_client")(name, c.config.plugin_options, c.coordinator);
+  return loaded.attr("get")(name);  // None if JAX has loaded it.
+}
+
+py::object make_plugin_client(Client& c) {
+  c.plugin = load_plugin(c);
+  if (c.takes_handlers()) register_with_plugin(c, kHostCallTarget, cuda_host_call_handler());
+  return c.xla.attr("make_c_api_client")(py::str(c.config.platform).attr("lower")(), c.config.plugin_options,
+                                         c.coordinator);
 }
 
 // These two need the GIL. A start that fails fixes nothing, so that the user can choose another platform.
@@ -92,13 +114,13 @@ py::module_ jaxlib(const std::string& name) {
 }
 
 bool jaxlib_is_at_least(int major, int minor) {
-  return jaxlib("version").attr("__version_info__") >= py::make_tuple(major, minor);
+  return py::object(jaxlib("version").attr("__version_info__")) >= py::make_tuple(major, minor);
 }
 
 Client::Client(ClientConfig configuration) : config(std::move(configuration)) {
   check_room_to_start();
   coordinator = config.size == 1 ? py::none() : connect(config);
-  client = config.platform == "CPU" ? make_cpu_client(*this) : load_plugin(*this);
+  client = config.platform == "CPU" ? make_cpu_client(*this) : make_plugin_client(*this);
   py::module_::import("ml_dtypes");  // Teaches NumPy the names of the low-precision types.
   all_devices = client.attr("devices")();
   for (py::handle each : all_devices) {
@@ -163,8 +185,14 @@ const Devices& devices() {
 bool partitioned() { return settings()->spmd && devices().count() > 1; }
 
 void register_ffi_handler(const std::string& target, void* handler) {
-  with_python("register an FFI handler",
-              [&] { jaxlib("_jax").attr("register_custom_call_target")(target, py::capsule(handler), "Host", 1); });
+  with_python("register an FFI handler", [&] {
+    if (device_type() == "CPU") return register_on_cpu(target, handler);
+    TORCH_CHECK_NOT_IMPLEMENTED(client().takes_handlers(),
+                                "an FFI handler needs the CPU platform, or CUDA with JAX's "
+                                "plugin, but the platform is ",
+                                device_type());
+    register_with_plugin(client(), target, handler);
+  });
 }
 
 }  // namespace lazuli::runtime

@@ -40,6 +40,7 @@ bool jaxlib_is_at_least(int major, int minor);
 struct Client {
   explicit Client(ClientConfig configuration);
 
+  bool takes_handlers() const { return !config.plugin_extension.empty() && !plugin.is_none(); }
   py::object abstract_value(const hlo::Type& of) const;
   /// jaxlib's sharding for an array on all the devices, or with null for one on this process's first.
   py::object array_sharding(const hlo::Sharding* sharding) const;
@@ -48,6 +49,7 @@ struct Client {
   py::module_ xla = jaxlib("xla_client");
   py::object record = py::module_::import("types").attr("SimpleNamespace");
   py::object client, coordinator;
+  py::object plugin;  // Its C API.
   py::list all_devices, local_devices;
   Devices devices;
   py::object device, whole;  // This process's first device, and the sharding of an array on it.

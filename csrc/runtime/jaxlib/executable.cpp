@@ -13,7 +13,7 @@
 namespace lazuli::runtime {
 namespace {
 
-py::list compile_options(const Client& c, const Placement& placement) {
+py::list compile_options(const Client& c, const Placement& placement, bool deterministic) {
   py::list overrides;
   overrides.append(py::make_tuple("xla_allow_excess_precision", false));  // Round each bf16 result, as eager does.
   if (c.config.platform == "CPU") {
@@ -32,6 +32,11 @@ py::list compile_options(const Client& c, const Placement& placement) {
     // Without the instructions, XLA's 512-bit maths routines can crash.
     if (__builtin_cpu_supports("avx512f")) overrides.append(py::make_tuple("xla_cpu_prefer_vector_width", 512));
 #endif
+  }
+  if (c.config.platform == "CUDA") {
+    if (deterministic) overrides.append(py::make_tuple("xla_gpu_exclude_nondeterministic_ops", true));
+    // Otherwise each process waits for the others to compile the same module, and a replica's graphs are its own.
+    if (!placement.partitioned) overrides.append(py::make_tuple("xla_gpu_shard_autotuning", false));
   }
   return overrides;
 }
@@ -56,9 +61,9 @@ py::object device_ids(const Client& c, const Placement& placement) {
   return placement.partitioned ? column.attr("T") : column;
 }
 
-py::object options_for(const Client& c, const Placement& placement) {
+py::object options_for(const Client& c, const Placement& placement, const py::list& overrides) {
   py::object options = c.xla.attr("CompileOptions")();
-  options.attr("env_option_overrides") = compile_options(c, placement);
+  options.attr("env_option_overrides") = overrides;
   py::object ids = device_ids(c, placement);
   py::object build = options.attr("executable_build_options");
   build.attr("num_replicas") = ids.attr("shape")[py::int_(0)];
@@ -70,11 +75,12 @@ py::object options_for(const Client& c, const Placement& placement) {
 }
 
 // All that a compiled program depends on. A kernel is only a call in the module's text, and is bound when it runs.
-std::string cache_key(const Client& c, const std::string& stablehlo, const Placement& placement) {
-  py::tuple facts = py::make_tuple(c.config.version, jaxlib("version").attr("__version__"), c.config.platform,
-                                   c.client.attr("platform_version"), c.device.attr("device_kind"),
-                                   py::bytes(describe_processor()), compile_options(c, placement),
-                                   py::bytes(c.config.xla_flags), device_ids(c, placement).attr("tolist")());
+std::string cache_key(const Client& c, const std::string& stablehlo, const Placement& placement,
+                      const py::list& overrides) {
+  py::tuple facts =
+      py::make_tuple(c.config.version, jaxlib("version").attr("__version__"), c.config.platform,
+                     c.client.attr("platform_version"), c.device.attr("device_kind"), py::bytes(describe_processor()),
+                     overrides, py::bytes(c.config.xla_flags), device_ids(c, placement).attr("tolist")());
   return std::string(py::repr(facts)) + stablehlo;
 }
 
@@ -90,15 +96,16 @@ std::optional<py::object> attempt(Function function) {
 }
 
 std::pair<py::object, Executable::Origin> load_or_compile(const Client& c, const std::string& stablehlo,
-                                                          const Placement& placement) {
+                                                          const Placement& placement, bool deterministic) {
   using enum Executable::Origin;
-  py::object options = options_for(c, placement);
+  py::list overrides = compile_options(c, placement, deterministic);
+  py::object options = options_for(c, placement, overrides);
   py::object devices = c.xla.attr("DeviceList")(py::tuple(devices_of(c, placement)));
   std::optional<DiskCache> cache;
   if (auto now = settings(); !now->disk_cache_folder.empty()) {
     cache.emplace(now->disk_cache_folder, now->disk_cache_read_only, now->disk_cache_bytes);
   }
-  std::string key = cache ? cache_key(c, stablehlo, placement) : "";
+  std::string key = cache ? cache_key(c, stablehlo, placement, overrides) : "";
   if (std::optional<std::string> stored = cache ? cache->load(key) : std::nullopt) {
     auto load = [&] { return c.client.attr("deserialize_executable")(py::bytes(*stored), devices, options); };
     if (std::optional<py::object> loaded = attempt(load)) return {*loaded, Loaded};
@@ -128,8 +135,8 @@ struct Executable::State {
   std::optional<size_t> digest;
 };
 
-Executable::Executable(const std::string& stablehlo, const std::vector<hlo::Type>& results,
-                       const Placement& placement) {
+Executable::Executable(const std::string& stablehlo, const std::vector<hlo::Type>& results, const Placement& placement,
+                       bool deterministic) {
   start_client();
   std::string module = [&] {
     WithoutGil released;
@@ -138,7 +145,7 @@ Executable::Executable(const std::string& stablehlo, const std::vector<hlo::Type
   state_ = with_python("compile a graph", [&] {
     const Client& c = client();
     if (c.config.platform == "CPU") check_room_to_compile(std::ssize(stablehlo));
-    auto [loaded, origin] = load_or_compile(c, module, placement);
+    auto [loaded, origin] = load_or_compile(c, module, placement, deterministic);
 
     py::list handlers;
     py::dict unchecked = jaxlib_is_at_least(0, 11) ? py::dict() : py::dict("_skip_checks"_a = true);

@@ -1,6 +1,7 @@
 """Every setting: the environment variables, which no other module touches, and the switches of the C++ core."""
 
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, Self
@@ -60,6 +61,10 @@ def _count(name: str, default: int, doc: str, least: int = 1) -> Variable[int]:
     return Variable(name, default, doc, parse, f"a whole number, {least} or more")
 
 
+def _fraction(text: str) -> float | None:
+    return float(text) if re.fullmatch(r"0?\.\d*[1-9]\d*|1\.?0*", text.strip()) else None
+
+
 def _choice(name: str, options: list[str], doc: str) -> Variable[str]:
     values = {option: option for option in options}
     return Variable(name, options[0], doc, lambda text: values.get(text.strip().lower()), f"one of {', '.join(values)}")
@@ -100,6 +105,16 @@ OMP_THREADS = _text("OMP_NUM_THREADS", "", "If it is set, `launch` does not divi
 USE_TORCH_XLA = _text("USE_TORCH_XLA", "", "0 hides the device from Lightning, transformers and accelerate")
 XLA_FLAGS = _text("XLA_FLAGS", "", "XLA's own flags")
 XLA_THREADS = _text("PJRT_NPROC", "", "XLA's threads; in a job of several processes, by default as many as PyTorch's")
+GPU_PREALLOCATE = _flag("XLA_PYTHON_CLIENT_PREALLOCATE", "Take the GPU's memory at the start, and not as it is needed")
+GPU_MEMORY_FRACTION = Variable(
+    "XLA_PYTHON_CLIENT_MEM_FRACTION",
+    0.0,
+    "The most of it to take; 0.95, or 0.75 at the start",
+    _fraction,
+    "from 0 to 1",
+)
+GPU_ALLOCATOR = _choice("XLA_PYTHON_CLIENT_ALLOCATOR", ["default", "platform", "bfc", "cuda_async"], "XLA's allocator")
+GPU_COLLECTIVE_MIB = _count("XLA_PYTHON_CLIENT_COLLECTIVE_MEM_SIZE_MB", 0, "The memory set aside for NCCL", least=0)
 XLA_LOG_LEVEL = _text("TF_CPP_MIN_LOG_LEVEL", "1", "The least severity that jaxlib logs")
 
 

@@ -10,7 +10,7 @@ from types import ModuleType
 MOVED = {
     "_cache": "runtime.platform",
     "_callbacks": "callbacks",
-    "_compile": "runtime.compiled_region",
+    "_compile": "compile_api",
     "_composite": "composites.user_defined",
     "_composite_list": "composites.op_list",
     "_device_module": "runtime.device_module",

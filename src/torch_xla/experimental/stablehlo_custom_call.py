@@ -6,6 +6,13 @@ import torch
 from torch import Tensor
 
 
+def _joined(name: str, layouts: Sequence[Sequence[int]] | None, tensors: Sequence[Tensor]) -> list[int]:
+    dims = [list(range(tensor.dim())) for tensor in tensors]
+    if layouts is not None and [sorted(layout) for layout in layouts] != dims:
+        raise ValueError(f"stablehlo_custom_call expected `{name}` to permute {dims}, but got {layouts}")
+    return [dim for layout in layouts or [each[::-1] for each in dims] for dim in layout]
+
+
 def stablehlo_custom_call(
     args: Sequence[Tensor],
     call_target: str,
@@ -14,10 +21,14 @@ def stablehlo_custom_call(
     has_side_effect: bool = False,
     backend_config: str = "",
     api_version: int = 0,
+    operand_layouts: Sequence[Sequence[int]] | None = None,
+    result_layouts: Sequence[Sequence[int]] | None = None,
 ) -> Tensor | list[Tensor]:
     """Emit `stablehlo.custom_call @call_target` on xla tensors. It has no gradient.
 
     `api_version` 4 is XLA's FFI, which takes no `backend_config` text. A call whose results are unused is dropped.
+    A layout lists a tensor's dimensions from minor to major. If one of the two lists is given, the other's tensors are
+    row-major; with neither, the compiler chooses.
     """
     if not args or not output_shapes or len(output_shapes) != len(output_dtypes):
         raise ValueError(
@@ -25,8 +36,11 @@ def stablehlo_custom_call(
             f"{len(args)} operands, {len(output_shapes)} shapes and {len(output_dtypes)} dtypes"
         )
     like = [args[0].new_empty(shape, dtype=dtype) for shape, dtype in zip(output_shapes, output_dtypes, strict=True)]
+    layouts = None
+    if operand_layouts is not None or result_layouts is not None:
+        layouts = _joined("operand_layouts", operand_layouts, args) + _joined("result_layouts", result_layouts, like)
     results: list[Tensor] = torch.ops.lazuli.custom_call(
-        [arg.detach() for arg in args], like, call_target, has_side_effect, backend_config, api_version
+        [arg.detach() for arg in args], like, call_target, has_side_effect, backend_config, api_version, layouts
     )
     return results[0] if len(results) == 1 else results
 
@@ -34,6 +48,6 @@ def stablehlo_custom_call(
 _library = torch.library.Library("lazuli", "FRAGMENT")
 _library.define(
     "custom_call(Tensor[] args, Tensor[] like_results, str call_target, bool has_side_effect, str backend_config, "
-    "int api_version) -> Tensor[]"
+    "int api_version, int[]? layouts=None) -> Tensor[]"
 )
 _library.impl("custom_call", lambda args, like, *_: [torch.empty_like(each) for each in like], "Meta")

@@ -126,7 +126,7 @@ void run_convolution(const KernelCall& call) {
                                conv.transposed, conv.output_padding, conv.groups));
   });
 }
-KERNEL("aten::convolution aten::_convolution", accepts_convolution, run_convolution, by_images("n,_,_->n"));
+CPU_KERNEL("aten::convolution aten::_convolution", accepts_convolution, run_convolution, by_images("n,_,_->n"));
 
 bool accepts_convolution_backward(KernelCall& call) {
   const ConvolutionArguments conv(call);
@@ -175,7 +175,8 @@ void run_convolution_backward(const KernelCall& call) {
   }
   if (const Matrix out = as_row(call.result(2))) sum_columns(grad, out);
 }
-KERNEL("aten::convolution_backward", accepts_convolution_backward, run_convolution_backward, by_images("n,n,_->n,_,_"));
+CPU_KERNEL("aten::convolution_backward", accepts_convolution_backward, run_convolution_backward,
+           by_images("n,n,_->n,_,_"));
 
 // In evaluation, batch norm is elementwise, and XLA fuses it.
 bool is_worth_normalizing(const KernelCall& call) {
@@ -197,7 +198,7 @@ void run_batch_norm(const KernelCall& call) {
       {as_image(call.tensor("input")), as_row(call.tensor("weight")), as_row(call.tensor("bias")), number(call, "eps")},
       as_image(call.result(0)), {as_row(call.result(1)), as_row(call.result(2))}, as_row(call.result(3)));
 }
-KERNEL("lazuli::batch_norm", accepts_batch_norm, run_batch_norm);
+CPU_KERNEL("lazuli::batch_norm", accepts_batch_norm, run_batch_norm);
 
 bool accepts_batch_norm_backward(KernelCall& call) {
   const std::initializer_list<at::Tensor> needed{call.tensor("grad_out"), call.tensor("save_mean"),
@@ -220,7 +221,7 @@ void run_batch_norm_backward(const KernelCall& call) {
       {as_row(call.tensor("save_mean")), as_row(call.tensor("save_invstd"))},
       {as_image(call.tensor("grad_out")), as_image(call.result(0)), as_row(call.result(1)), as_row(call.result(2))});
 }
-KERNEL("aten::native_batch_norm_backward", accepts_batch_norm_backward, run_batch_norm_backward);
+CPU_KERNEL("aten::native_batch_norm_backward", accepts_batch_norm_backward, run_batch_norm_backward);
 
 bool is_poolable(const at::Tensor& input) { return input.dim() == 4 && are_matrix_types({input}); }
 
@@ -240,7 +241,7 @@ void run_max_pool(const KernelCall& call) {
                                     call["ceil_mode"].toBool());
   });
 }
-KERNEL("aten::max_pool2d_with_indices", accepts_max_pool, run_max_pool, "nc__->nc__,nc__");
+CPU_KERNEL("aten::max_pool2d_with_indices", accepts_max_pool, run_max_pool, "nc__->nc__,nc__");
 
 bool accepts_max_pool_backward(KernelCall& call) {
   if (!is_poolable(call.tensor("self"))) return false;
@@ -263,8 +264,8 @@ void run_max_pool_backward(const KernelCall& call) {
                                              call["dilation"].toDimVector(), call["ceil_mode"].toBool(), indices);
   });
 }
-KERNEL("aten::max_pool2d_with_indices_backward", accepts_max_pool_backward, run_max_pool_backward,
-       "nc__,nc__,nc__->nc__");
+CPU_KERNEL("aten::max_pool2d_with_indices_backward", accepts_max_pool_backward, run_max_pool_backward,
+           "nc__,nc__,nc__->nc__");
 
 }  // namespace
 }  // namespace lazuli::kernels

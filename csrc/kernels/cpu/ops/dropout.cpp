@@ -11,10 +11,10 @@ namespace {
 using at::Tensor;
 
 constexpr int64_t kBlock = 4096;
-constexpr int64_t kMultiplyAddsPerElement = 32;  // The cost of one element.
+constexpr int64_t kMultiplyAddsPerDraw = 32;  // The cost of one element.
 
 void for_each_block(int64_t elements, const std::function<void(int64_t first, int64_t count)>& task) {
-  run_tasks(ceil_div(elements, kBlock), threads_for(elements * kMultiplyAddsPerElement),
+  run_tasks(ceil_div(elements, kBlock), threads_for(elements * kMultiplyAddsPerDraw),
             [&](int64_t block) { task(block * kBlock, std::min(kBlock, elements - block * kBlock)); });
 }
 
@@ -57,7 +57,7 @@ Tensors dropout_backward(const graph::Signature& signature, Stack& arguments, co
   return {out};
 }
 
-[[maybe_unused]] const bool kRegistered =
+[[maybe_unused]] const bool kDropoutRegistered =
     graph::register_host_op("aten::native_dropout", {.run = dropout}) &&
     graph::register_host_op("aten::native_dropout_backward", {.run = dropout_backward});
 

@@ -107,19 +107,19 @@ void run_einsum(const KernelCall& call) {
   Contraction(call["equation"].toStringView()).run(call.tensor("a"), call.tensor("b"), call.result());
 }
 std::string split_einsum(const KernelCall& call) { return call["equation"].toStringRef(); }
-KERNEL("lazuli::einsum", accepts_einsum, run_einsum, split_einsum);
+CPU_KERNEL("lazuli::einsum", accepts_einsum, run_einsum, split_einsum);
 
 bool accepts_bmm(KernelCall& call) { return Contraction("bik,bkj->bij").accepts(call, "self", "mat2"); }
 void run_bmm(const KernelCall& call) {
   Contraction("bik,bkj->bij").run(call.tensor("self"), call.tensor("mat2"), call.result());
 }
-KERNEL("aten::bmm aten::bmm.dtype", accepts_bmm, run_bmm, "bik,bkj->bij");
+CPU_KERNEL("aten::bmm aten::bmm.dtype", accepts_bmm, run_bmm, "bik,bkj->bij");
 
 bool accepts_mm(KernelCall& call) { return Contraction("ik,kj->ij").accepts(call, "self", "mat2"); }
 void run_mm(const KernelCall& call) {
   parallel_gemm({as_rows(call.tensor("self")), as_rows(call.tensor("mat2")), {as_rows(call.result())}});
 }
-KERNEL("aten::mm aten::mm.dtype", accepts_mm, run_mm, "ik,kj->ij");
+CPU_KERNEL("aten::mm aten::mm.dtype", accepts_mm, run_mm, "ik,kj->ij");
 
 /// `addend` broadcast to the shape of `out`.
 Matrix broadcast(const at::Tensor& addend, const Matrix& out) {
@@ -138,7 +138,7 @@ void run_addmm(const KernelCall& call) {
                  as_rows(call.tensor("mat2")),
                  {out, broadcast(call.tensor("self"), out), number(call, "alpha"), number(call, "beta")}});
 }
-KERNEL("aten::addmm aten::addmm.dtype", accepts_addmm, run_addmm, "ij,i_,_j->ij");
+CPU_KERNEL("aten::addmm aten::addmm.dtype", accepts_addmm, run_addmm, "ij,i_,_j->ij");
 
 /// The checks that the forward and backward ops share. Also requests the layouts of the input and the first result.
 bool accepts_input_and_weight(KernelCall& call) {
@@ -166,7 +166,7 @@ void run_linear(const KernelCall& call) {
 std::string split_linear(const KernelCall& call) {
   return call["bias"].isNone() ? "...k,nk,n->...n" : "..._,n_,n->...n";
 }
-KERNEL("lazuli::linear", accepts_linear, run_linear, split_linear);
+CPU_KERNEL("lazuli::linear", accepts_linear, run_linear, split_linear);
 
 bool accepts_linear_backward(KernelCall& call) {
   if (!are_matrix_types({call.tensor("grad_output")}) || !accepts_input_and_weight(call)) return false;
@@ -185,7 +185,7 @@ void run_linear_backward(const KernelCall& call) {
 std::string split_linear_backward(const KernelCall& call) {
   return call.result(2).defined() ? "...n,..._,n_->..._,n_,n" : "...n,...k,nk->...k,nk,n";
 }
-KERNEL("lazuli::linear_backward", accepts_linear_backward, run_linear_backward, split_linear_backward);
+CPU_KERNEL("lazuli::linear_backward", accepts_linear_backward, run_linear_backward, split_linear_backward);
 
 Heads as_heads(const at::Tensor& tensor) {
   return {as_matrix(tensor, {2}, dim_range(3, tensor.dim())), tensor.stride(0), tensor.stride(1)};
@@ -243,8 +243,8 @@ bool accepts_attention(KernelCall& call) {
   return !lone_query || query.scalar_type() != at::kFloat;
 }
 void run_attention(const KernelCall& call) { attend(attention_of(call, call.result(1)), as_heads(call.result(0))); }
-KERNEL("lazuli::scaled_dot_product_attention", accepts_attention, run_attention,
-       [](const KernelCall& call) { return split_attention(call, "bhq_,bh__,bh__,bhq_->bhq_,bhq"); });
+CPU_KERNEL("lazuli::scaled_dot_product_attention", accepts_attention, run_attention,
+           [](const KernelCall& call) { return split_attention(call, "bhq_,bh__,bh__,bhq_->bhq_,bhq"); });
 
 bool accepts_attention_backward(KernelCall& call) {
   if (!has_attention_operands(call)) return false;
@@ -276,10 +276,10 @@ void run_attention_backward(const KernelCall& call) {
                               as_heads(call.result(2)), grad_scores});
   if (shared) sum_columns(partials.matrix(), as_row(grad_mask));
 }
-KERNEL("lazuli::scaled_dot_product_attention_backward", accepts_attention_backward, run_attention_backward,
-       [](const KernelCall& call) {
-         return split_attention(call, "bhq_,bhq_,bh__,bh__,bhq_,bhq_,bhq->bhq_,bh__,bh__,bhq_");
-       });
+CPU_KERNEL("lazuli::scaled_dot_product_attention_backward", accepts_attention_backward, run_attention_backward,
+           [](const KernelCall& call) {
+             return split_attention(call, "bhq_,bhq_,bh__,bh__,bhq_,bhq_,bhq->bhq_,bh__,bh__,bhq_");
+           });
 
 }  // namespace
 }  // namespace lazuli::kernels

@@ -132,8 +132,10 @@ class Adam final : public graph::Kernel {
 };
 
 [[maybe_unused]] const bool kRegistered =
-    graph::register_builtin_kernel("aten::_fused_adam aten::_fused_adam.tensor_lr", std::make_shared<Adam>(false)) &&
-    graph::register_builtin_kernel("aten::_fused_adamw aten::_fused_adamw.tensor_lr", std::make_shared<Adam>(true));
+    graph::register_builtin_kernel("CPU", "aten::_fused_adam aten::_fused_adam.tensor_lr",
+                                   std::make_shared<Adam>(false)) &&
+    graph::register_builtin_kernel("CPU", "aten::_fused_adamw aten::_fused_adamw.tensor_lr",
+                                   std::make_shared<Adam>(true));
 
 }  // namespace
 }  // namespace lazuli::kernels

@@ -40,8 +40,8 @@ template <bool kLogarithmic>
 void run_softmax(const KernelCall& call) {
   softmax(as_rows(call.tensor("self")), kLogarithmic, as_rows(call.result()));
 }
-KERNEL("aten::_softmax", accepts_softmax, run_softmax<false>, "..._->..._");
-KERNEL("aten::_log_softmax", accepts_softmax, run_softmax<true>, "..._->..._");
+CPU_KERNEL("aten::_softmax", accepts_softmax, run_softmax<false>, "..._->..._");
+CPU_KERNEL("aten::_log_softmax", accepts_softmax, run_softmax<true>, "..._->..._");
 
 bool accepts_softmax_backward(KernelCall& call) {
   return along_rows(call) && accepts_rows(call, {"grad_output", "output"});
@@ -51,8 +51,8 @@ void run_softmax_backward(const KernelCall& call) {
   softmax_backward(as_rows(call.tensor("grad_output")), as_rows(call.tensor("output")), kLogarithmic,
                    as_rows(call.result()));
 }
-KERNEL("aten::_softmax_backward_data", accepts_softmax_backward, run_softmax_backward<false>, "..._,..._->..._");
-KERNEL("aten::_log_softmax_backward_data", accepts_softmax_backward, run_softmax_backward<true>, "..._,..._->..._");
+CPU_KERNEL("aten::_softmax_backward_data", accepts_softmax_backward, run_softmax_backward<false>, "..._,..._->..._");
+CPU_KERNEL("aten::_log_softmax_backward_data", accepts_softmax_backward, run_softmax_backward<true>, "..._,..._->..._");
 
 bool accepts_cross_entropy(KernelCall& call) {
   const at::Tensor logits = call.tensor("self");
@@ -80,8 +80,8 @@ std::string unless_mean(const KernelCall& call, const char* rule) {
 }
 
 void run_cross_entropy(const KernelCall& call) { cross_entropy(cross_entropy_of(call), as_rows(call.result(), 0)); }
-KERNEL("lazuli::cross_entropy_loss", accepts_cross_entropy, run_cross_entropy,
-       [](const KernelCall& call) { return unless_mean(call, "n_,n,_->n"); });
+CPU_KERNEL("lazuli::cross_entropy_loss", accepts_cross_entropy, run_cross_entropy,
+           [](const KernelCall& call) { return unless_mean(call, "n_,n,_->n"); });
 
 bool accepts_cross_entropy_backward(KernelCall& call) {
   return are_matrix_types({call.tensor("grad_output")}) && accepts_cross_entropy(call);
@@ -90,8 +90,8 @@ void run_cross_entropy_backward(const KernelCall& call) {
   const at::Tensor grad = call.tensor("grad_output").expand({call.result().size(0)});
   cross_entropy_backward(cross_entropy_of(call), as_rows(grad, 0), as_rows(call.result()));
 }
-KERNEL("lazuli::cross_entropy_loss_backward", accepts_cross_entropy_backward, run_cross_entropy_backward,
-       [](const KernelCall& call) { return unless_mean(call, "n,n_,n,_->n_"); });
+CPU_KERNEL("lazuli::cross_entropy_loss_backward", accepts_cross_entropy_backward, run_cross_entropy_backward,
+           [](const KernelCall& call) { return unless_mean(call, "n,n_,n,_->n_"); });
 
 // XLA's code is as fast for GELU itself, and for the gradient of its tanh form.
 bool accepts_gelu_backward(KernelCall& call) {
@@ -101,7 +101,7 @@ bool accepts_gelu_backward(KernelCall& call) {
 void run_gelu_backward(const KernelCall& call) {
   gelu_backward(as_rows(call.tensor("grad_output")), as_rows(call.tensor("self")), as_rows(call.result()));
 }
-KERNEL("aten::gelu_backward", accepts_gelu_backward, run_gelu_backward, "...,...->...");
+CPU_KERNEL("aten::gelu_backward", accepts_gelu_backward, run_gelu_backward, "...,...->...");
 
 bool accepts_embedding_backward(KernelCall& call) {
   if (call["scale_grad_by_freq"].toBool() || call.tensor("indices").scalar_type() != at::kLong) return false;
@@ -115,7 +115,7 @@ void run_embedding_backward(const KernelCall& call) {
   sum_rows_by_index(as_rows(call.tensor("grad_output")), call.tensor("indices").const_data_ptr<int64_t>(),
                     call["padding_idx"].toInt(), as_rows(call.result()));
 }
-KERNEL("aten::embedding_dense_backward", accepts_embedding_backward, run_embedding_backward, "...d,...->_d");
+CPU_KERNEL("aten::embedding_dense_backward", accepts_embedding_backward, run_embedding_backward, "...d,...->_d");
 
 /// The dimensions that a sum keeps, if it is over the first few, as the gradient of a broadcast is. Otherwise 0.
 int64_t kept_dims(const KernelCall& call) {
@@ -140,7 +140,7 @@ std::string split_sum(const KernelCall& call) {
   const std::string kept = std::string("abcdefghijklmnopqrstuvwxyz").substr(0, std::max<int64_t>(kept_dims(call), 0));
   return kept.empty() ? "" : "..." + kept + "->" + kept;
 }
-KERNEL("aten::sum.dim_IntList", accepts_sum, run_sum, split_sum);
+CPU_KERNEL("aten::sum.dim_IntList", accepts_sum, run_sum, split_sum);
 
 int64_t normalized_dims(const KernelCall& call) { return std::ssize(call["normalized_shape"].toListRef()); }
 
@@ -176,7 +176,7 @@ void run_layer_norm(const KernelCall& call) {
                   number(call, "eps")},
                  as_rows(call.result(0), inner), {as_row(call.result(1)), as_row(call.result(2))});
 }
-KERNEL("aten::native_layer_norm", accepts_layer_norm, run_layer_norm, by_rows("..._,_,_->..._,..._,..._"));
+CPU_KERNEL("aten::native_layer_norm", accepts_layer_norm, run_layer_norm, by_rows("..._,_,_->..._,..._,..._"));
 
 bool accepts_layer_norm_backward(KernelCall& call) {
   if (!accepts_norm(call, {"input", "grad_out"}, {call.tensor("weight"), call.result(1), call.result(2)},
@@ -193,8 +193,8 @@ void run_layer_norm_backward(const KernelCall& call) {
                           {as_rows(call.tensor("grad_out"), inner), as_rows(call.result(0), inner),
                            as_row(call.result(1)), as_row(call.result(2))});
 }
-KERNEL("aten::native_layer_norm_backward", accepts_layer_norm_backward, run_layer_norm_backward,
-       by_rows("..._,..._,..._,..._,_,_->..._,_,_"));
+CPU_KERNEL("aten::native_layer_norm_backward", accepts_layer_norm_backward, run_layer_norm_backward,
+           by_rows("..._,..._,..._,..._,_,_->..._,_,_"));
 
 Normalization rms_norm_of(const KernelCall& call) {
   return {as_rows(call.tensor("input"), normalized_dims(call)), as_row(call.tensor("weight")), {}, number(call, "eps")};
@@ -208,7 +208,7 @@ bool accepts_rms_norm(KernelCall& call) {
 void run_rms_norm(const KernelCall& call) {
   normalize_rows(rms_norm_of(call), as_rows(call.result(), normalized_dims(call)), {});
 }
-KERNEL("lazuli::rms_norm", accepts_rms_norm, run_rms_norm, by_rows("..._,_->..._"));
+CPU_KERNEL("lazuli::rms_norm", accepts_rms_norm, run_rms_norm, by_rows("..._,_->..._"));
 
 bool accepts_rms_norm_backward(KernelCall& call) {
   if (!accepts_norm(call, {"input", "grad_output"}, {call.tensor("weight")})) return false;
@@ -221,7 +221,8 @@ void run_rms_norm_backward(const KernelCall& call) {
       rms_norm_of(call), {},
       {as_rows(call.tensor("grad_output"), inner), as_rows(call.result(0), inner), as_row(call.result(1)), {}});
 }
-KERNEL("lazuli::rms_norm_backward", accepts_rms_norm_backward, run_rms_norm_backward, by_rows("..._,..._,_->..._,_"));
+CPU_KERNEL("lazuli::rms_norm_backward", accepts_rms_norm_backward, run_rms_norm_backward,
+           by_rows("..._,..._,_->..._,_"));
 
 }  // namespace
 }  // namespace lazuli::kernels

@@ -8,7 +8,7 @@ import torch
 from torch_xla import _XLAC
 from torch_xla._src import config
 from torch_xla._src.cluster import kv_store, replica_ops
-from torch_xla._src.runtime import world
+from torch_xla._src.runtime import plugins, world
 
 
 def replicas_to_start() -> int:
@@ -16,7 +16,7 @@ def replicas_to_start() -> int:
     if world.process_count() > 1 or world.is_spmd():
         return 1
     if _XLAC.device_type() == "CUDA":
-        return config.GPU_DEVICES.get() or max(torch.cuda.device_count(), 1)
+        return config.GPU_DEVICES.get() or max(plugins.cuda_device_count(), 1)
     return config.CPU_DEVICES.get() if _XLAC.device_type() == "CPU" else 1
 
 

@@ -1,10 +1,13 @@
 """Kernels, which replace composites when a graph is compiled."""
 
 import ctypes
+import functools
 import importlib.util
 import os
 import re
 from collections.abc import Callable
+
+import torch
 
 from torch_xla import _XLAC
 from torch_xla._src import config
@@ -20,17 +23,30 @@ def _checked_rule(rule: object) -> str:
     return (rule or "").replace(" ", "")
 
 
+def _accepts_on_cuda(
+    name: str, when: Callable[..., object] | None, /, *operands: object, **attributes: object
+) -> object:
+    if not torch.cuda.is_available():
+        raise RuntimeError(f"the Python kernel for {name} gets CUDA tensors, so it needs a CUDA build of torch")
+    torch.cuda.init()
+    return when is None or when(*operands, **attributes)
+
+
 def register_kernel(
     name: str,
     fn: Callable[..., object] | str,
     platform: str = "cpu",
     when: Callable[..., object] | None = None,
     split: str | Callable[..., str | None] | None = None,
+    emits: bool = False,
 ) -> Undo:
     """Run `fn` in place of the composite `name` in graphs compiled from now on. Also a context manager.
 
-    `fn` takes the operands as CPU tensors, by position, and the attributes as keywords, and returns the results. It may
-    also be the name of a custom call: one from `load_ffi_kernel`, or one that the platform's PJRT plugin implements.
+    `fn` takes the operands by position and the attributes as keywords, and returns the results. It gets CPU tensors, or
+    on the platform "cuda" CUDA tensors. With `emits`, on any platform, it gets xla tensors when a graph is compiled,
+    and the ops that it records become the StableHLO. `fn` may also be the name of a custom call: one from
+    `load_ffi_kernel`, or one that the platform's PJRT plugin implements.
+
     `when` is called like `fn` at compile time, on tensors without data, and declines by returning false. The newest
     kernel that accepts wins.
 
@@ -42,8 +58,13 @@ def register_kernel(
         raise TypeError(f"register_kernel expected a function or the name of a custom call, but got {fn!r}")
     if not (when is None or callable(when)):
         raise TypeError(f"register_kernel expected a function for `when`, but got {when!r}")
-    if callable(fn) and platform.upper() != "CPU":
-        raise NotImplementedError(f"a Python kernel runs only on the platform 'cpu', but got {platform!r}")
+    if emits and not callable(fn):
+        raise TypeError(f"register_kernel expected a function for a kernel that emits, but got {fn!r}")
+    runs_in_python = callable(fn) and not emits
+    if runs_in_python and platform.upper() not in ("CPU", "CUDA"):
+        raise NotImplementedError(f"a Python kernel runs only on the platforms 'cpu' and 'cuda', but got {platform!r}")
+    if runs_in_python and platform.upper() == "CUDA":
+        when = functools.partial(_accepts_on_cuda, name, when)
     if "." not in name:
         raise ValueError(f"register_kernel expected a composite's full name, like 'composite.gelu', but got {name!r}")
     if name.startswith(op_list.PREFIX):
@@ -54,7 +75,7 @@ def register_kernel(
     def rule(*operands: object, **attributes: object) -> str:
         return _checked_rule(split(*operands, **attributes) if callable(split) else split)
 
-    token = _XLAC.add_kernel(name, platform.upper(), fn, when, rule)
+    token = _XLAC.add_kernel(name, platform.upper(), fn, when, rule, bool(emits))
     return Undo(lambda: _XLAC.remove_kernel(token))
 
 
@@ -67,7 +88,7 @@ def ffi_include_dir() -> str:
 
 
 def load_ffi_kernel(library: str | os.PathLike[str], symbol: str) -> str:
-    """Load an XLA FFI handler for the CPU from a shared library. Return a name for `register_kernel` to call it by."""
+    """Load an XLA FFI handler for the current platform, the CPU or CUDA. Return its name for `register_kernel`."""
     try:
         handler = ctypes.CDLL(os.path.abspath(library))[symbol]
     except AttributeError:
@@ -79,7 +100,7 @@ def load_ffi_kernel(library: str | os.PathLike[str], symbol: str) -> str:
 
 
 def builtin_kernels(enabled: bool) -> Undo:
-    """Turn this package's own CPU kernels on or off for graphs compiled from now on. Also a context manager."""
+    """Turn this package's own kernels on or off for graphs compiled from now on. Also a context manager."""
     return config.change(builtin_kernels=bool(enabled))
 
 

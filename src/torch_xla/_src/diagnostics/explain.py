@@ -30,6 +30,11 @@ class RecompileWarning(UserWarning):
     """The program spends much time on compiling graphs that are like earlier ones."""
 
 
+def is_library(file: str) -> bool:
+    """Return whether the file is Python's, an installed package's or this package's."""
+    return file.startswith(_FRAMEWORK + _LIBRARIES)
+
+
 def _calling_lines() -> Iterator[tuple[str, int]]:
     """Yield the stack's files and lines outside PyTorch and this package, innermost first, and last "<unknown>"."""
     # Autograd's thread has no Python frames of its own, and works for a call of `backward` on the main thread.

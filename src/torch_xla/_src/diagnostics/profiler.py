@@ -34,6 +34,8 @@ def start_trace(log_dir: str | os.PathLike[str]) -> None:
         if _running is not None:
             raise RuntimeError("start_trace: a trace is already being recorded; call stop_trace first")
         os.makedirs(log_dir, exist_ok=True)
+        if _XLAC.device_type() != "CPU":
+            _XLAC.local_devices()  # Loads the plugin, whose profiler must be there before the session.
         options = _profiler().ProfileOptions()
         options.python_tracer_level = 0  # Tracing every Python call would make recording several times slower.
         _running = _profiler().ProfilerSession(options), os.path.abspath(log_dir)

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils import _foreach_utils
 
+from torch_xla import _XLAC
 from torch_xla._src.runtime import compiled_region
 from torch_xla._src.runtime.step import sync_if_overdue
 from torch_xla._src.spmd import optimizer_sharding
@@ -19,7 +20,8 @@ _HYPERPARAMETERS = ("lr", "beta1", "beta2", "weight_decay", "eps", "amsgrad", "m
 _SPECIAL_CASES = ("has_complex", "capturable", "differentiable")
 
 
-def _can_fuse(params: list[Tensor], steps: list[Tensor], options: dict[str, Any]) -> bool:
+def can_fuse(params: list[Tensor], steps: list[Tensor], options: dict[str, Any]) -> bool:
+    """Return whether Adam's default step on these parameters is recorded as the fused op."""
     # Only float32: in lower precision the fused and the default form round differently.
     return (
         not torch.compiler.is_compiling()
@@ -35,10 +37,9 @@ def _with_fused_path(original: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(original)
     def step(*lists: list[Tensor], **options: Any) -> None:
         *tensors, steps = lists
-        if not _can_fuse(tensors[0], steps, options):
+        if not can_fuse(tensors[0], steps, options):
             return original(*lists, **options)
-        torch._foreach_add_(steps, torch.ones((), device="cpu"), alpha=1)  # The counts stay on the CPU, as by default.
-        numbers = [each.item() for each in steps]
+        numbers = _XLAC.advance_counts(steps, 1)  # The counts stay on the CPU, as by default.
         on_device = {number: torch.full((), number, dtype=torch.float32, device="xla") for number in set(numbers)}
         fused: Callable[..., None] = torch._fused_adamw_ if options["decoupled_weight_decay"] else torch._fused_adam_
         fused(*tensors, [on_device[number] for number in numbers], **{name: options[name] for name in _HYPERPARAMETERS})

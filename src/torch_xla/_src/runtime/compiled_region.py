@@ -4,7 +4,7 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable
-from typing import NamedTuple, overload
+from typing import NamedTuple
 
 from torch_xla import _XLAC
 from torch_xla._src import config
@@ -18,7 +18,7 @@ _Variants = list[list["_XLAC.Graph"]]  # A variant is the list of graphs that on
 _variants_by_id: dict[int, dict[object, _Variants]] = {}
 
 
-def _variants_of(function: object, name: str | None) -> _Variants:
+def variants_of(function: object, name: str | None) -> _Variants:
     """Return the variants that all wrappers of this function under this name share, for as long as it lives."""
     # A bound method is a new object at each access, so it is keyed by its instance.
     owner, method = (function.__self__, function.__func__) if inspect.ismethod(function) else (function, None)
@@ -38,9 +38,9 @@ class CompiledRegion:
         self._variants: _Variants = []
 
     def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
-        return self._wrap(function, [])
+        return self.wrap(function, [])
 
-    def _wrap(self, function: Callable[P, R], variants: _Variants) -> Callable[P, R]:
+    def wrap(self, function: Callable[P, R], variants: _Variants) -> Callable[P, R]:
         region = CompiledRegion(self._full_graph, self._name or getattr(function, "__name__", None), self._limit)
         region._variants = variants
 
@@ -106,43 +106,6 @@ def before_run(graph: "_XLAC.Graph", cause: str) -> None:
     for entry in open_regions:
         entry.region._check([*entry.graphs, graph], cause)
         entry.graphs.append(graph)
-
-
-@overload
-def compile(
-    f: Callable[P, R], full_graph: bool = ..., name: str | None = ..., max_different_graphs: int | None = ...
-) -> Callable[P, R]: ...
-@overload
-def compile(
-    f: None = ..., full_graph: bool = ..., name: str | None = ..., max_different_graphs: int | None = ...
-) -> CompiledRegion: ...
-def compile(
-    f: Callable[P, R] | None = None,
-    full_graph: bool = False,
-    name: str | None = None,
-    max_different_graphs: int | None = None,
-) -> Callable[P, R] | CompiledRegion:
-    """Run a function, or a `with` block, as a graph of its own: sync before and after it, and record lazily inside.
-
-    Under the default compile policy, such a graph is compiled the second time that it is seen.
-
-    With `full_graph`, anything inside that would run a graph early is an error. With `max_different_graphs`, so is
-    recording more than that many variants, which are counted for `f` and `name`, however often `f` is wrapped. `name`
-    appears in those errors. A nested region joins the outer one's graph.
-    """
-    if f is not None and not callable(f):
-        raise TypeError(f"torch_xla.compile expected a function, but got {f!r}")
-    if max_different_graphs is not None and (type(max_different_graphs) is not int or max_different_graphs < 1):
-        raise ValueError(f"max_different_graphs should be a positive integer, but got {max_different_graphs!r}")
-    region = CompiledRegion(bool(full_graph), name, max_different_graphs)
-    if f is None:
-        return region
-    return region._wrap(f, [] if max_different_graphs is None else _variants_of(f, name))
-
-
-def step() -> CompiledRegion:
-    """Return `compile()`: a context manager, or decorator, for one training step."""
-    return compile()
 
 
 def eager_mode(enable: bool) -> None:

@@ -2,6 +2,8 @@
 
 import importlib.util
 import os
+import subprocess
+import sys
 from importlib import metadata
 from pathlib import Path
 
@@ -38,12 +40,40 @@ def _from_entry_points(device_type: str) -> Plugin | None:
     return None
 
 
-def process_options(device_type: str) -> dict[str, object]:
-    """Return the options that tell XLA's GPU plugins this process's rank. Processes on one host get a GPU each."""
-    if world.process_count() == 1 or device_type not in ("CUDA", "ROCM"):
+def _memory_options() -> dict[str, object]:
+    preallocate = config.GPU_PREALLOCATE.get()
+    return {
+        "preallocate": preallocate,
+        "memory_fraction": config.GPU_MEMORY_FRACTION.get() or (0.75 if preallocate else 0.95),
+        "allocator": config.GPU_ALLOCATOR.get(),
+        "collective_memory_size": config.GPU_COLLECTIVE_MIB.get() << 20,
+    }
+
+
+def gpu_options(device_type: str) -> dict[str, object]:
+    """Return the options for XLA's GPU plugins: memory, and this process's rank. Processes on a host get a GPU each."""
+    if device_type not in ("CUDA", "ROCM"):
         return {}
-    options: dict[str, object] = {"node_id": world.process_index(), "num_nodes": world.process_count()}
-    return options | ({"visible_devices": [world.local_rank()]} if config.LOCAL_WORLD_SIZE.get() > 1 else {})
+    options = _memory_options()
+    if world.process_count() > 1:
+        options |= {"node_id": world.process_index(), "num_nodes": world.process_count()}
+        options |= {"visible_devices": [world.local_rank()]} if config.LOCAL_WORLD_SIZE.get() > 1 else {}
+    return options
+
+
+def extension_for(library: str) -> str:
+    """Return the module that registers FFI handlers with JAX's CUDA plugin, or "" for any other library."""
+    package = f"jax_{Path(library).parent.name.removeprefix('xla_')}_plugin"
+    known = package.startswith("jax_cuda") and importlib.util.find_spec(package)
+    return f"{package}.cuda_plugin_extension" if known else ""
+
+
+def cuda_device_count() -> int:
+    """Return how many GPUs the driver shows. This needs no CUDA build of torch, and makes no context."""
+    # In another process, because a child that is forked after `cuInit` cannot use CUDA.
+    source = "from ctypes import *; d, n = CDLL('libcuda.so.1'), c_int(); d.cuInit(0); d.cuDeviceGetCount(byref(n))"
+    asked = subprocess.run([sys.executable, "-Sc", f"{source}; print(n.value)"], capture_output=True, check=False)
+    return int(asked.stdout or 0)
 
 
 def find(device_type: str) -> Plugin:

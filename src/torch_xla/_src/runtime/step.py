@@ -51,6 +51,11 @@ def add_step_closure(closure: Callable[..., object], args: Sequence[object] = ()
     _thread.closures.append((closure, args))
 
 
+def pending_closures() -> int:
+    """Return how many closures wait for the end of this thread's step."""
+    return len(_thread.closures)
+
+
 def sync_if_overdue(optimizer: torch.optim.Optimizer) -> None:
     """End the step if the program has not synced since this optimizer's previous step."""
     if _XLAC.in_bad_fork() or not _XLAC.anything_pending():
