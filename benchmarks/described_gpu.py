@@ -6,6 +6,7 @@ accelerator's. Attention is its decomposition, because cuDNN compiles only for a
 
 import argparse
 import functools
+import gc
 import math
 import os
 import re
@@ -122,6 +123,7 @@ def main() -> None:
     rows = []
     for name in args.workloads:
         compiled = compile_module(module_of(TrainingStep(name, "xla", autocast=True)))
+        gc.collect()  # Or the next workload would run this one's pending step.
         if args.hlo:
             (args.hlo / f"{name}.txt").write_text(compiled.hlo)
         kernels = compiled.kernels()

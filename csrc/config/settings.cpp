@@ -1,6 +1,5 @@
 #include "config/settings.h"
 
-#include <map>
 #include <mutex>
 #include <tuple>
 
@@ -11,7 +10,7 @@ auto generation_key(const Settings& settings) {
   std::vector<uint64_t> kernels;
   for (const UserKernel& kernel : settings.kernels) kernels.push_back(kernel.id);
   return std::tuple(settings.composites, settings.all_composites, kernels, settings.builtin_kernels,
-                    settings.verify_kernels, settings.matmul_precision);
+                    settings.verify_kernels, settings.matmul_precision, settings.compile_options);
 }
 
 struct Current {

@@ -4,9 +4,11 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <set>
 #include <string>
+#include <variant>
 #include <vector>
 
 namespace lazuli {
@@ -21,10 +23,13 @@ struct UserKernel {
   std::shared_ptr<const graph::Kernel> kernel;
 };
 
+/// Options for the platform's compiler, by name.
+using CompileOptions = std::map<std::string, std::variant<bool, int64_t, double, std::string>>;
+
 enum class CompilePolicy : uint8_t { Auto, Always, Never };
 
 struct Settings {
-  /// Equal for snapshots that agree on the settings that change compiled programs, which are the next six.
+  /// Equal for snapshots that agree on the settings that change compiled programs, which are the next seven.
   uint64_t generation = 0;
 
   /// The composite list: short names, such as "gelu", each of which covers its backward op too.
@@ -35,6 +40,7 @@ struct Settings {
   /// Run each kernel beside its decomposition, and fail on a difference.
   bool verify_kernels = false;
   std::string matmul_precision = "default";  // For accelerators: "default", "high" or "highest".
+  CompileOptions compile_options;            // The user's, which win over ours.
 
   CompilePolicy compile_policy = CompilePolicy::Auto;
   bool compile_requested = false;  // Inside `torch_xla.compile`.

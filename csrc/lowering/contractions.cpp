@@ -12,17 +12,22 @@ LOWER("bmm", [](V a, V b) { return dot_general(a, b, {{2}, {0}}, {{1}, {0}}); })
 LOWER("vdot", [](V a, V b) { return matmul(conj(a), b); });
 LOWER("_int_mm", [](V a, V b) { return matmul(promote(a), promote(b)); });
 
-// `beta * x + alpha * product`. As in BLAS, a zero `beta` ignores `x`, even its NaNs.
-Value accumulate(V x, V product, V beta, V alpha) {
+bool is_unscaled() {
   constexpr size_t kBetaArgument = 3;
   constexpr size_t kAlphaArgument = 4;
-  if (is_constant(kBetaArgument) && is_constant(kAlphaArgument)) return convert(x, product.dtype()) + product;
+  return is_constant(kBetaArgument) && is_constant(kAlphaArgument);
+}
+
+// `beta * x + alpha * product`. As in BLAS, a zero `beta` ignores `x`, even its NaNs.
+Value accumulate(V x, V product, V beta, V alpha) {
+  if (is_unscaled()) return convert(x, product.dtype()) + product;
   Value scale = unrounded(beta);
   return where(scale == 0, 0, scale * unrounded(x)) + unrounded(alpha) * unrounded(product);
 }
 
-LOWER("addmm addmv",
-      [](V x, V a, V b, V beta, V alpha) { return accumulate(x, wide_dot(a, b, {{1}}, {{0}}), beta, alpha); });
+LOWER("addmm addmv", [](V x, V a, V b, V beta, V alpha) {
+  return accumulate(x, is_unscaled() && !widen_for_bias ? matmul(a, b) : wide_dot(a, b, {{1}}, {{0}}), beta, alpha);
+});
 LOWER("baddbmm", [](V x, V a, V b, V beta, V alpha) {
   return accumulate(x, wide_dot(a, b, {{2}, {0}}, {{1}, {0}}), beta, alpha);
 });

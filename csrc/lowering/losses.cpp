@@ -87,7 +87,10 @@ class Targets {
   Value total_weight() const { return sum(unless_ignored(weights_), range(0, type_.rank())); }
 
   // A one-hot encoding: each sample's `value` at its target class, and zero at the others.
-  Value place(V value) const { return where(iota({DType::I64, type_.shape}, dim_) == index_, value, 0); }
+  Value place(V value) const {
+    DType dtype = index_dtype(type_.shape[dim_]);
+    return where(iota({dtype, type_.shape}, dim_) == convert(index_, dtype), value, 0);
+  }
 
   // Each sample's element of `x` at its target class. Samples are batching dimensions, so that shardings propagate.
   Value select(V x) const {

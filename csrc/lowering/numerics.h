@@ -52,6 +52,9 @@ inline Value sign_bit(V x) {
   return bitcast(widen(x), x.dtype() == DType::F64 ? DType::I64 : DType::I32) < 0;
 }
 
+/// For indices below `size`. Accelerators emulate 64-bit arithmetic.
+inline DType index_dtype(int64_t size) { return size < std::numeric_limits<int32_t>::max() ? DType::I32 : DType::I64; }
+
 inline int64_t count(V x, const Ints& dims) { return product(pick(x.shape(), dims)); }
 inline Value mean(V x, const Ints& dims, bool keepdim = false) { return divide(sum(x, dims, keepdim), count(x, dims)); }
 

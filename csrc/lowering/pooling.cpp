@@ -1,8 +1,8 @@
 // Pooling over the last `N` dimensions. An index counts the elements of those dimensions in row-major order.
 #include <algorithm>
-#include <limits>
 
 #include "lowering/indexing.h"
+#include "lowering/numerics.h"
 #include "lowering/stencil.h"
 
 namespace lazuli::lowering {
@@ -88,8 +88,7 @@ Ints as_rows(const Ints& shape, int64_t spatial) {
 // The operands of an argmax reduction: the elements and their indices.
 Values argmax_operands(V x, int64_t spatial) {
   Ints rows = as_rows(x.shape(), spatial);
-  DType dtype = rows[1] < std::numeric_limits<int32_t>::max() ? DType::I32 : DType::I64;
-  return {widen(x), reshape(iota({dtype, rows}, 1), x.shape())};
+  return {widen(x), reshape(iota({index_dtype(rows[1]), rows}, 1), x.shape())};
 }
 
 Values argmax_identity(const Values& operands) { return {lowest(operands[0].dtype()), highest(operands[1].dtype())}; }

@@ -139,6 +139,7 @@ void bind_config(py::module_& m) {
       .def_readwrite("builtin_kernels", &Settings::builtin_kernels)
       .def_readwrite("verify_kernels", &Settings::verify_kernels)
       .def_readwrite("matmul_precision", &Settings::matmul_precision)
+      .def_readwrite("compile_options", &Settings::compile_options)
       .def_readwrite("eager", &Settings::eager)
       .def_readwrite("strict", &Settings::strict)
       .def_readwrite("spmd", &Settings::spmd)

@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "config/settings.h"
 #include "runtime/runtime.h"
 
 namespace lazuli::runtime {
@@ -27,15 +28,20 @@ class Executable {
     int64_t arguments = 0, allocated = 0;
   };
 
+  struct Options {
+    bool deterministic;  // Rules out a GPU's atomics and autotuning.
+    CompileOptions custom;
+  };
+
   struct Arguments {
     std::vector<BufferPtr> buffers;
     /// Ctrl-C came while the other processes agreed to run, so it takes effect once this one has started too.
     bool interrupted = false;
   };
 
-  /// `stablehlo` is the builder's text, or `generic_text`. `deterministic` rules out a GPU's atomics and autotuning.
+  /// `stablehlo` is the builder's text, or `generic_text`.
   Executable(const std::string& stablehlo, const std::vector<hlo::Type>& results, const Placement& placement = {},
-             bool deterministic = false);
+             const Options& options = {});
   ~Executable();
   Executable(Executable&&) = delete;
 

@@ -81,6 +81,7 @@ class Settings:
     composites: set[str]
     all_composites: bool
     matmul_precision: str
+    compile_options: dict[str, bool | int | float | str]
     eager: bool
     spmd: bool
 

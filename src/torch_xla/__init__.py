@@ -34,7 +34,7 @@ from torch_xla._src.diagnostics.composite_usage import composite_report
 from torch_xla._src.replay.replayer import ReplayWarning
 from torch_xla._src.replay.tracing import UnreplayableError
 from torch_xla._src.runtime.devices import device, device_count, devices, manual_seed, real_devices, strict
-from torch_xla._src.runtime.policy import compile_policy, get_compile_policy
+from torch_xla._src.runtime.policy import compile_policy, get_compile_policy, set_custom_compile_options
 from torch_xla._src.runtime.step import sync
 
 __version__ = _VERSION
@@ -60,6 +60,7 @@ __all__ = [
     "real_devices",
     "register_kernel",
     "set_composites",
+    "set_custom_compile_options",
     "step",
     "strict",
     "sync",

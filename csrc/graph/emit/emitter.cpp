@@ -101,6 +101,7 @@ Slot as_constant(const Number& number) {
 
 Emitter::Emitter(const Settings& settings, Purpose purpose, const Propagated* propagated)
     : settings_(settings), purpose_(purpose), propagated_(propagated) {
+  interface.options.custom = settings.compile_options;
   hlo::partitioning = purpose == Purpose::Probe || propagated != nullptr;
   hlo::widen_for_bias = purpose != Purpose::Print && runtime::device_type() == "CPU";
 }
@@ -191,7 +192,7 @@ Slots Emitter::emit_instruction(const Signature& signature, const Slots& operand
 
 Slots Emitter::emit_op(const Signature& signature, const Slots& operands, std::span<const char> used) {
   if (in_kernel_) return emit_definition(signature, operands);
-  interface.deterministic |= signature.deterministic;
+  interface.options.deterministic |= signature.deterministic;
   std::optional<Slots> results;
   for (const Kernel* kernel :
        purpose_ == Purpose::Run ? kernels_for(settings_, signature) : std::vector<const Kernel*>()) {

@@ -48,7 +48,7 @@ struct Interface {
   std::vector<int> donated;
   Calls calls;
   runtime::Placement placement;
-  bool deterministic = false;
+  runtime::Executable::Options options{};
   /// The calls that kernels make on shards, which the host calls refer to.
   std::vector<SignaturePtr> shard_signatures;
 };

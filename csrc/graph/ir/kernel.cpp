@@ -4,6 +4,7 @@
 #include <ranges>
 
 #include "graph/ir/graph.h"
+#include "stablehlo/builder.h"
 
 namespace lazuli::graph {
 namespace {
@@ -85,6 +86,9 @@ std::vector<const Kernel*> kernels_for(const Settings& settings, const Signature
 std::string effect_on(const Settings& settings, const Graph& graph) {
   std::set<uint64_t> seen;
   std::string effect;
+  for (const auto& [name, value] : settings.compile_options) {
+    std::visit([&](const auto& each) { effect += hlo::str(hlo::quote(name), value.index(), each, '\0'); }, value);
+  }
   add_effect(settings, graph, seen, effect);
   return effect;
 }

@@ -13,32 +13,40 @@
 namespace lazuli::runtime {
 namespace {
 
-py::list compile_options(const Client& c, const Placement& placement, bool deterministic) {
-  py::list overrides;
-  overrides.append(py::make_tuple("xla_allow_excess_precision", false));  // Round each bf16 result, as eager does.
-  if (c.config.platform == "CPU") {
-    // This pass would drop the barriers that keep recomputation apart from the forward pass.
-    std::string disabled = "cse_barrier_expander";
-    if (placement.partitioned) {  // By default, all of FSDP's weights and gradients would be whole at once.
-      disabled += ",cpu-all-reduce-combiner";
-      overrides.append(py::make_tuple("xla_cpu_enable_concurrency_optimized_scheduler", false));
-    }
-    overrides.append(py::make_tuple("xla_disable_hlo_passes", disabled));
-    // The older code generator compiles twice as fast, runs no slower, and is the one that heeds the vector width.
-    if (!jaxlib_is_at_least(0, 11)) overrides.append(py::make_tuple("xla_cpu_use_fusion_emitters", false));
-    // The YNNPACK fusions give wrong sums past 32,768 columns, drop NaN from maxima, and crash at rank 7.
-    overrides.append(py::make_tuple("xla_cpu_experimental_ynn_fusion_type", ""));
+CompileOptions cpu_options(const Placement& placement) {
+  // This pass would drop the barriers that keep recomputation apart from the forward pass.
+  std::string disabled = "cse_barrier_expander";
+  CompileOptions options;
+  if (placement.partitioned) {  // By default, all of FSDP's weights and gradients would be whole at once.
+    disabled += ",cpu-all-reduce-combiner";
+    options["xla_cpu_enable_concurrency_optimized_scheduler"] = false;
+  }
+  options["xla_disable_hlo_passes"] = disabled;
+  // The older code generator compiles twice as fast, runs no slower, and is the one that heeds the vector width.
+  if (!jaxlib_is_at_least(0, 11)) options["xla_cpu_use_fusion_emitters"] = false;
+  // The YNNPACK fusions give wrong sums past 32,768 columns, drop NaN from maxima, and crash at rank 7.
+  options["xla_cpu_experimental_ynn_fusion_type"] = std::string();
 #ifdef __x86_64__
-    // Without the instructions, XLA's 512-bit maths routines can crash.
-    if (__builtin_cpu_supports("avx512f")) overrides.append(py::make_tuple("xla_cpu_prefer_vector_width", 512));
+  // Without the instructions, XLA's 512-bit maths routines can crash.
+  if (__builtin_cpu_supports("avx512f")) options["xla_cpu_prefer_vector_width"] = int64_t{512};
 #endif
-  }
-  if (c.config.platform == "CUDA") {
-    if (deterministic) overrides.append(py::make_tuple("xla_gpu_exclude_nondeterministic_ops", true));
-    // Otherwise each process waits for the others to compile the same module, and a replica's graphs are its own.
-    if (!placement.partitioned) overrides.append(py::make_tuple("xla_gpu_shard_autotuning", false));
-  }
-  return overrides;
+  return options;
+}
+
+CompileOptions cuda_options(const Placement& placement, bool deterministic) {
+  CompileOptions options;
+  if (deterministic) options["xla_gpu_exclude_nondeterministic_ops"] = true;
+  // Otherwise each process waits for the others to compile the same module, and a replica's graphs are its own.
+  if (!placement.partitioned) options["xla_gpu_shard_autotuning"] = false;
+  return options;
+}
+
+py::list compile_options(const Client& c, const Placement& placement, const Executable::Options& given) {
+  CompileOptions options = given.custom;                 // An insertion keeps what is there.
+  options.emplace("xla_allow_excess_precision", false);  // Round each bf16 result, as eager does.
+  if (c.config.platform == "CPU") options.merge(cpu_options(placement));
+  if (c.config.platform == "CUDA") options.merge(cuda_options(placement, given.deterministic));
+  return py::cast(options).attr("items")();
 }
 
 py::list devices_of(const Client& c, const Placement& placement) {
@@ -96,9 +104,10 @@ std::optional<py::object> attempt(Function function) {
 }
 
 std::pair<py::object, Executable::Origin> load_or_compile(const Client& c, const std::string& stablehlo,
-                                                          const Placement& placement, bool deterministic) {
+                                                          const Placement& placement,
+                                                          const Executable::Options& given) {
   using enum Executable::Origin;
-  py::list overrides = compile_options(c, placement, deterministic);
+  py::list overrides = compile_options(c, placement, given);
   py::object options = options_for(c, placement, overrides);
   py::object devices = c.xla.attr("DeviceList")(py::tuple(devices_of(c, placement)));
   std::optional<DiskCache> cache;
@@ -136,7 +145,7 @@ struct Executable::State {
 };
 
 Executable::Executable(const std::string& stablehlo, const std::vector<hlo::Type>& results, const Placement& placement,
-                       bool deterministic) {
+                       const Options& options) {
   start_client();
   std::string module = [&] {
     WithoutGil released;
@@ -145,7 +154,7 @@ Executable::Executable(const std::string& stablehlo, const std::vector<hlo::Type
   state_ = with_python("compile a graph", [&] {
     const Client& c = client();
     if (c.config.platform == "CPU") check_room_to_compile(std::ssize(stablehlo));
-    auto [loaded, origin] = load_or_compile(c, module, placement, deterministic);
+    auto [loaded, origin] = load_or_compile(c, module, placement, options);
 
     py::list handlers;
     py::dict unchecked = jaxlib_is_at_least(0, 11) ? py::dict() : py::dict("_skip_checks"_a = true);
