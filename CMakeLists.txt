@@ -20,17 +20,16 @@ option(LAZULI_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 
-# Locates a package without importing it: importing torch would load an installed torch_xla, and is slow.
 function(ask_python variable expression)
   execute_process(
-    COMMAND ${Python_EXECUTABLE} -c "from importlib import metadata, util; print(${expression})"
-    WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}
+    COMMAND ${Python_EXECUTABLE} -B -c "from for_torch import *; print(${expression})"
+    WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}/build_support
     OUTPUT_VARIABLE answer OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
   set(${variable} "${answer}" PARENT_SCOPE)
 endfunction()
-ask_python(TORCH_DIR "util.find_spec('torch').submodule_search_locations[0]")
-ask_python(TORCH_VERSION "metadata.version('torch').partition('+')[0]")
-ask_python(JAXLIB_DIR "util.find_spec('jaxlib').submodule_search_locations[0]")
+ask_python(TORCH_DIR "package('torch').folder")
+ask_python(TORCH_VERSION "package('torch').version")
+ask_python(JAXLIB_DIR "package('jaxlib').folder")
 
 option(CMAKE_UNITY_BUILD "Compile each folder as one file, which reads PyTorch's headers once" ON)
 
@@ -79,7 +78,7 @@ add_library(example_kernel MODULE EXCLUDE_FROM_ALL examples/rms_norm_kernel.cpp)
 target_include_directories(example_kernel SYSTEM PRIVATE ${JAXLIB_DIR}/include)
 
 # The package compares this with the torch that it finds, before it loads the extension.
-ask_python(VERSION "__import__('runpy').run_path('build_support/for_torch.py')['dynamic_metadata']({}, {})['version']")
+ask_python(VERSION "version()")
 file(CONFIGURE OUTPUT _built_for.py CONTENT "TORCH_VERSION = \"${TORCH_VERSION}\"\nVERSION = \"${VERSION}\"\n")
 install(TARGETS _XLAC LIBRARY DESTINATION torch_xla)
 install(FILES ${CMAKE_BINARY_DIR}/_built_for.py DESTINATION torch_xla)

@@ -23,6 +23,7 @@ nav:
   - Kernels and hardware:
       - Composites and kernels: composites.md
       - Tutorial: tutorial.md
+      - GPUs: gpu.md
       - Export and other hardware: export.md
   - Reference:
       - API: api.md

@@ -20,6 +20,7 @@ from benchmarks.workloads import ON_GPU, WORKLOADS, Generation, TrainingStep, st
 
 WARM_UP_STEPS = 4
 MOST_STEPS_BEFORE_A_COMPILE = 20_000
+_POLICIES = {"xla-auto": "auto", "xla-replay": "auto", "xla-never": "never"}
 _OUR_SETTINGS = ("XLA_PERSISTENT_CACHE_PATH", "XLA_COMPILE_POLICY")
 
 
@@ -152,7 +153,7 @@ def _serve() -> None:
     if settings["backend"].startswith("xla"):
         import torch_xla
 
-        torch_xla.compile_policy({"xla-auto": "auto", "xla-never": "never"}.get(settings["backend"], "always"))
+        torch_xla.compile_policy(_POLICIES.get(settings["backend"], "always"))
     session = Session(**settings)
     for line in sys.stdin:
         method, args = json.loads(line)

@@ -12,7 +12,7 @@ from torch_xla._built_for import VERSION as _VERSION
 if (_installed := _torch.__version__.partition("+")[0]) != _TORCH_VERSION:
     raise ImportError(
         f"torch_xla was built against torch {_TORCH_VERSION}, but torch {_installed} is installed. "
-        f"Install torch=={_TORCH_VERSION}, or build torch_xla again with `pip install --no-build-isolation`."
+        f"Install torch=={_TORCH_VERSION}, or build torch_xla again with `pip install .`."
     )
 
 from torch_xla import _XLAC as _XLAC

@@ -159,7 +159,7 @@ std::pair<RecordedStep, Tensors> StepCapture::finish(const Tensors& inputs, cons
   step.body_ = capture_.body(placeholders, results);
   step.plan_ = plan_of_body(capture_.name(), *step.body_, placeholders, results);
   share_id(*step.plan_, key_of_body(*step.body_, placeholders, results));
-  step.plan_->compile_requested = true;
+  step.plan_->replayed = true;
   for (int id : step.body_->graph->outputs) step.plan_->forwarded.push_back(id < 0 ? ~id : -1);
   step.stand_ins_ = stand_ins;
   // This run has the keys that the code drew. A replay draws as many from the default generator.

@@ -59,7 +59,7 @@ Stack arguments_around(const graph::Signature& signature, const Tensors& operand
         bool above_int64 = stack[i].isUnsigned() && !stack[i].isInt();
         stack[i] = above_int64 ? number.to(at::kUInt64).item() : number.item();
       } else {
-        at::Tensor scalar = number.to(stack[i].toTensor().scalar_type(), false, true);
+        at::Tensor scalar = number.to(stack[i].toTensor().scalar_type(), false, /*copy=*/number.use_count() > 1);
         scalar.unsafeGetTensorImpl()->set_wrapped_number(
             stack[i].toTensor().unsafeGetTensorImpl()->is_wrapped_number());
         stack[i] = scalar;

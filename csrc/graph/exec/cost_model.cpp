@@ -12,7 +12,7 @@ constexpr double kCompilePerGraph = 0.04;
 constexpr double kCompilePerOp = 4e-3;
 constexpr double kCompilePerOperand = 0.5e-3;
 constexpr double kLaunchPerGraph = 30e-6;
-constexpr double kLaunchPerOutput = 1.5e-6;
+constexpr double kLaunchPerOutput = 4e-6;
 constexpr double kDispatchPerOp = 3e-6;
 constexpr double kMemoryPerByte = 0.1e-9;  // Fusion spares an elementwise op a write and a read of its result.
 
@@ -55,6 +55,7 @@ int64_t Estimate::add(const Graph& graph, const std::shared_ptr<const Settings>&
     std::shared_ptr<const Method> method = Method::of(instruction.signature, settings);
     if (needs_xla.empty()) needs_xla = method->needs_xla;
     requested = requested || signature.compile_requested;
+    replayed = replayed || signature.replayed;
     const auto* body = signature.get<GraphPtr>();
     if (body != nullptr && method->kernels.empty()) peak = std::max(peak, live + add(**body, settings));
     int64_t bytes = 0;

@@ -19,8 +19,8 @@ struct Estimate {
   int64_t peak_bytes = 0;
   /// Whether any instruction is large enough for several threads.
   bool parallel = false;
-  /// Whether it has a function under `torch.compile`.
-  bool requested = false;
+  /// Whether it has a function under `torch.compile`, and whether a replayed step.
+  bool requested = false, replayed = false;
   /// Why it cannot be interpreted; empty if it can.
   std::string_view needs_xla;
 

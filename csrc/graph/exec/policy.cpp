@@ -81,10 +81,15 @@ std::string why_nothing_is_interpreted(const Settings& settings) {
   return settings.spmd ? "it runs under SPMD" : "the platform is not the CPU";
 }
 
+// A replay asks for speed, and not for a compile: a step of many small tensors is faster in the interpreter.
+bool is_requested(const Estimate& estimate, const Settings& settings) {
+  return settings.compile_requested || estimate.requested || (estimate.replayed && estimate.runs_to_repay());
+}
+
 // The run at which the graph is compiled, counting from 1.
 std::optional<int64_t> switch_point(const History& history, const Settings& settings) {
   if (settings.compile_policy == CompilePolicy::Never || history.compile_failed) return std::nullopt;
-  if (settings.compile_requested || history.estimate.requested) return 2;
+  if (is_requested(history.estimate, settings)) return 2;
   std::optional<int64_t> runs = history.estimate.runs_to_repay();
   return runs ? std::optional(*runs + 1) : std::nullopt;
 }
@@ -97,7 +102,7 @@ std::shared_ptr<Compilation> compile_if_due(History& history, const Trace& trace
   // A run takes several times what a compile would save of it, so the last third of the runs outlasts the compile.
   bool early = history.runs < due && 3 * history.runs >= 2 * due && core_is_free && runtime::usable_cores() > 1;
   if (!history.compilation && (early || history.runs >= due)) {
-    bool requested = settings.compile_requested || history.estimate.requested;
+    bool requested = is_requested(history.estimate, settings);
     Reason reason{requested ? "it is inside torch_xla.compile or torch.compile, and has recurred"
                             : hlo::str("it has been interpreted ", due - 1, " times, which would have repaid that"),
                   true, !requested};

@@ -89,8 +89,8 @@ struct Signature {
   int64_t version = 1;
   /// A user's composite, which does not depend on the composite list.
   bool always_composite = false;
-  /// A function under `torch.compile`.
-  bool compile_requested = false;
+  /// A function under `torch.compile`, and a step under `torch_xla.compile(replay=True)`.
+  bool compile_requested = false, replayed = false;
   /// PyTorch's flags at the call: whether its float32 products may be TF32, and `use_deterministic_algorithms`.
   bool allows_tf32 = false, deterministic = false;
 

@@ -67,7 +67,7 @@ def compile(
         raise TypeError(f"torch_xla.compile expected a function, but got {f!r}")
     if max_different_graphs is not None and (type(max_different_graphs) is not int or max_different_graphs < 1):
         raise ValueError(f"max_different_graphs should be a positive integer, but got {max_different_graphs!r}")
-    region = (_ReplayedRegion if replay else CompiledRegion)(bool(full_graph), name, max_different_graphs)
+    region = (_ReplayedRegion if replay else CompiledRegion)(bool(full_graph), name, max_different_graphs, not replay)
     if f is None:
         return region
     return region.wrap(f, [] if max_different_graphs is None else variants_of(f, name))

@@ -74,6 +74,11 @@ void softmax_backward(const Matrix& grad, const Matrix& output, bool logarithmic
   });
 }
 
+void gelu(const Matrix& x, const Matrix& out) {
+  map_rows(out, x, {},
+           [&](int64_t, float* result, const float* row, const float*) { simd().gelu(row, result, x.cols.size); });
+}
+
 void gelu_backward(const Matrix& grad, const Matrix& x, const Matrix& out) {
   map_rows(out, grad, x, [n = x.cols.size](int64_t /*i*/, float* result, const float* grad_row, const float* x_row) {
     simd().gelu_backward(grad_row, x_row, result, n);

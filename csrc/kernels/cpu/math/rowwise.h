@@ -8,6 +8,7 @@ namespace lazuli::kernels {
 void softmax(const Matrix& x, bool logarithmic, const Matrix& out);
 void softmax_backward(const Matrix& grad, const Matrix& output, bool logarithmic, const Matrix& out);
 
+void gelu(const Matrix& x, const Matrix& out);
 void gelu_backward(const Matrix& grad, const Matrix& x, const Matrix& out);
 
 /// A segment sum: row r of `table` becomes the sum, in order, of the rows i with index[i] == r. Row `skipped` becomes

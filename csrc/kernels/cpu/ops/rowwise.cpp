@@ -1,4 +1,4 @@
-// The row-wise kernels: softmax, cross entropy, layer and RMS norm, sum, and the backward of GELU and of embedding.
+// The row-wise kernels: softmax, cross entropy, layer and RMS norm, GELU, sum, and the backward of embedding.
 #include "kernels/cpu/math/rowwise.h"
 
 #include <ATen/core/Reduction.h>
@@ -17,11 +17,12 @@ constexpr int64_t kMinColumns = 16;
 constexpr int64_t kLongRow = 256;
 
 /// Checks that the operands have one shape and are large enough, and requests their layouts and the first result's.
-bool accepts_rows(KernelCall& call, std::initializer_list<std::string_view> operands, int64_t inner = 1) {
+bool accepts_rows(KernelCall& call, std::initializer_list<std::string_view> operands, int64_t inner = 1,
+                  int64_t min_elements = kMinElements) {
   const at::Tensor first = call.tensor(*operands.begin());
   if (inner < 1 || first.dim() < inner || !are_matrix_types({call.result()})) return false;
   const int64_t columns = c10::multiply_integers(first.sizes().slice(first.dim() - inner));
-  if (columns < (first.numel() < kMinElements ? kLongRow : kMinColumns)) return false;
+  if (columns < (first.numel() < min_elements ? kLongRow : kMinColumns)) return false;
   auto fits = [&](auto name) {
     return are_matrix_types({call.tensor(name)}) && have_sizes({call.tensor(name)}, first.sizes());
   };
@@ -56,7 +57,8 @@ CPU_KERNEL("aten::_log_softmax_backward_data", accepts_softmax_backward, run_sof
 
 bool accepts_cross_entropy(KernelCall& call) {
   const at::Tensor logits = call.tensor("self");
-  if (logits.dim() != 2 || logits.size(1) < kMinColumns || logits.numel() < kMinElements) return false;
+  // A small one is no faster in XLA, and takes ATen a dozen ops.
+  if (logits.dim() != 2 || logits.size(1) < (logits.numel() < kMinElements ? 2 : kMinColumns)) return false;
   const at::Tensor target = call.tensor("target");
   if (target.scalar_type() != at::kLong || !have_sizes({target}, logits.size(0))) return false;
   if (!have_sizes({call.tensor("weight")}, logits.size(1))) return false;
@@ -93,10 +95,17 @@ void run_cross_entropy_backward(const KernelCall& call) {
 CPU_KERNEL("lazuli::cross_entropy_loss_backward", accepts_cross_entropy_backward, run_cross_entropy_backward,
            [](const KernelCall& call) { return unless_mean(call, "n,n_,n,_->n_"); });
 
-// XLA's code is as fast for GELU itself, and for the gradient of its tanh form.
+// XLA's code is as fast for the tanh form.
+bool is_exact_gelu(const KernelCall& call) {
+  return call["approximate"].toStringView() == "none" && call.result().is_contiguous();
+}
+
+bool accepts_gelu(KernelCall& call) { return is_exact_gelu(call) && accepts_rows(call, {"self"}); }
+void run_gelu(const KernelCall& call) { gelu(as_rows(call.tensor("self")), as_rows(call.result())); }
+CPU_KERNEL("aten::gelu", accepts_gelu, run_gelu, "...->...");
+
 bool accepts_gelu_backward(KernelCall& call) {
-  return call["approximate"].toStringView() == "none" && call.result().is_contiguous() &&
-         accepts_rows(call, {"self", "grad_output"});
+  return is_exact_gelu(call) && accepts_rows(call, {"self", "grad_output"});
 }
 void run_gelu_backward(const KernelCall& call) {
   gelu_backward(as_rows(call.tensor("grad_output")), as_rows(call.tensor("self")), as_rows(call.result()));
@@ -157,7 +166,8 @@ ShardingRule by_rows(std::string rule) {
 bool accepts_norm(KernelCall& call, std::initializer_list<std::string_view> operands,
                   std::initializer_list<at::Tensor> parameters, std::initializer_list<at::Tensor> statistics = {}) {
   const int64_t inner = normalized_dims(call);
-  if (!are_matrix_types(parameters) || !are_matrix_types(statistics) || !accepts_rows(call, operands, inner))
+  // Even a small norm is several loops in XLA.
+  if (!are_matrix_types(parameters) || !are_matrix_types(statistics) || !accepts_rows(call, operands, inner, 1))
     return false;
   const at::Tensor input = call.tensor("input");
   const int64_t columns = c10::multiply_integers(input.sizes().slice(input.dim() - inner));

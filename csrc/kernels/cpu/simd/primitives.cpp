@@ -23,6 +23,7 @@ constinit const Primitives kPrimitives = {
     .add = add,
     .dropout = dropout,
     .additive_mask = additive_mask,
+    .gelu = gelu,
     .gelu_backward = gelu_backward,
     .squared_deviations = squared_deviations,
     .normalize = normalize,

@@ -62,6 +62,7 @@ struct Primitives {
   void (*additive_mask)(const uint8_t* allowed, int64_t stride, float* out, int64_t n);
 
   /// out = grad times the derivative of the exact (erf) GELU at x.
+  void (*gelu)(const float* x, float* out, int64_t n);
   void (*gelu_backward)(const float* grad, const float* x, float* out, int64_t n);
 
   /// The sum of (x - mean)^2.

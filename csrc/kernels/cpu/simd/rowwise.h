@@ -66,15 +66,27 @@ inline void additive_mask(const uint8_t* allowed, int64_t stride, float* out, in
   for (int64_t i = 0; i < n; ++i) out[i] = allowed[i * stride] != 0 ? 0 : -kInfinity;
 }
 
-/// The normal distribution's tail is its density times a polynomial in t, to within 7.5e-8 (Abramowitz and Stegun,
-/// 26.2.17), so one exponential serves both terms.
-[[gnu::flatten]] inline void gelu_backward(const float* grad, const float* x, float* out, int64_t n) {
-  const auto gradient = [](Vec g, Vec a) {
-    const Vec density = 0.398942280F * exponential(-0.5F * a * a);
-    const Vec t = 1 / (1 + 0.2316419F * (a < 0 ? -a : a));
+/// The standard normal distribution. Its tail is its density times a polynomial in t, to within 7.5e-8 (Abramowitz and
+/// Stegun, 26.2.17), so one exponential serves both.
+struct Normal {
+  explicit Normal(Vec x) : density(0.398942280F * exponential(-0.5F * x * x)) {
+    const Vec t = 1 / (1 + 0.2316419F * (x < 0 ? -x : x));
     const Vec series = 0.319381530F + t * (-0.356563782F + t * (1.781477937F + t * (-1.821255978F + t * 1.330274429F)));
     const Vec tail = density * t * series;
-    return g * ((a < 0 ? tail : 1 - tail) + a * density);
+    below = x < 0 ? tail : 1 - tail;
+  }
+
+  Vec density, below;
+};
+
+[[gnu::flatten]] inline void gelu(const float* x, float* out, int64_t n) {
+  map(out, n, [](Vec a) { return a * Normal(a).below; }, x);
+}
+
+[[gnu::flatten]] inline void gelu_backward(const float* grad, const float* x, float* out, int64_t n) {
+  const auto gradient = [](Vec g, Vec a) {
+    const Normal normal(a);
+    return g * (normal.below + a * normal.density);
   };
   map(out, n, gradient, grad, x);
 }

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import io
+import itertools
 import operator
 import sys
 import types
@@ -38,9 +39,26 @@ class Place(NamedTuple):
 
     path: str
     variable: str  # The last variable or attribute on the path.
-    get: Callable[[], Any]
+    get: "functools.partial[Any]"
     set: Callable[[Any], None] | None = None
     owner: object = None
+
+
+class Reader:
+    """Reads thousands of places at once, with no Python call for each. `places` has the order of the values."""
+
+    def __init__(self, places: Iterable[Place]) -> None:
+        groups: dict[tuple[Callable[..., Any], int], list[Place]] = {}
+        for place in places:
+            groups.setdefault((place.get.func, len(place.get.args)), []).append(place)
+        self.places = [place for group in groups.values() for place in group]
+        self._calls = [
+            (function, *zip(*(place.get.args for place in group), strict=True))
+            for (function, _), group in groups.items()
+        ]
+
+    def __call__(self) -> Iterator[Any]:
+        return itertools.chain.from_iterable(itertools.starmap(map, self._calls))
 
 
 def is_on_device(value: object) -> bool:

@@ -20,6 +20,8 @@ from torch_xla._src.replay.places import MISSING, Place, Reachable, flatten, is_
 from torch_xla._src.replay.recording import Arguments, Guards, Part, Recording
 from torch_xla._src.replay.tracing import CodeUse, UnreplayableError, traced_by, unreplayable
 
+_NEW_STATE = Place("the optimizer's state", "step", functools.partial(dict))  # The next recording can inline its step.
+
 
 @contextlib.contextmanager
 def _telling_transformers() -> Iterator[None]:
@@ -191,7 +193,7 @@ class Recorder:
             self._call_in_python(optimizer.step, given)
             self._around_optimizer.callback(self._resume)
             if not adam.has_state(optimizer) and type(optimizer) in (torch.optim.Adam, torch.optim.AdamW):
-                self.obstacles.append(Place("the optimizer's state", "step", dict))  # The next recording can inline it.
+                self.obstacles.append(_NEW_STATE)
 
     def _after_optimizer(self, *_: object) -> None:
         self._depth -= 1

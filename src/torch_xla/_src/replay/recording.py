@@ -10,7 +10,7 @@ from torch import Tensor
 from torch_xla import _XLAC
 from torch_xla._src.data import nested
 from torch_xla._src.replay.adam import InlinedStep
-from torch_xla._src.replay.places import Place, is_on_device, is_plain, same
+from torch_xla._src.replay.places import Place, Reader, is_on_device, is_plain, same
 
 Arguments = Sequence[tuple[str, object]]  # Flattened.
 Setter = Callable[[Any], None]
@@ -75,21 +75,30 @@ class Guards:
     def __init__(self, arguments: Arguments, places: Sequence[Place], values: Sequence[object]) -> None:
         self._mode = _XLAC.call_modes()
         self._arguments = [(path, Tensor if is_on_device(value) else value) for path, value in arguments]
-        pairs = list(zip(places, values, strict=True))
-        self._slots = [place for place, value in pairs if is_on_device(value)]
-        # A gradient's place belongs to one parameter.
-        fixed = [(place, value) for place, value in pairs if not is_on_device(value) or _has_gradient(value)]
-        self._fixed, self._expected = [place for place, _ in fixed], [value for _, value in fixed]
-        self._slot_getters, self._fixed_getters = ([each.get for each in some] for some in (self._slots, self._fixed))
-        self.tensors: list[Any] = [value for _, value in (*arguments, *pairs) if is_on_device(value)]
+        value_of = {id(place): value for place, value in zip(places, values, strict=True)}
+        self._slots = Reader(place for place in places if is_on_device(value_of[id(place)]))
+        given = [value for _, value in arguments if is_on_device(value)]
+        self.tensors: list[Any] = given + [value_of[id(place)] for place in self._slots.places]
         self._key = _XLAC.layout_key(self.tensors)
         self._described = [_describe(each) for each in self.tensors]
+        # A gradient's place belongs to one parameter.
+        pairs = zip(places, values, strict=True)
+        self._fix(
+            {id(place): (place, value) for place, value in pairs if not is_on_device(value) or _has_gradient(value)}
+        )
+
+    def _fix(self, fixed: dict[int, tuple[Place, object]]) -> None:
+        """Stored values are compared by identity first, and derived ones, which are numbers, by equality."""
+        self._fixed = fixed
+        self._stored = Reader(place for place, _ in fixed.values() if place.set is not None)
+        self._derived = Reader(place for place, _ in fixed.values() if place.set is None)
+        self._objects, self._numbers = (
+            [fixed[id(place)][1] for place in each.places] for each in (self._stored, self._derived)
+        )
 
     def ignore(self, place: Place) -> None:
         """Let the value of a place that holds no tensor differ."""
-        index = self._fixed.index(place) if place in self._fixed else None
-        for each in (self._fixed, self._expected, self._fixed_getters) if index is not None else ():
-            del each[index]  # type: ignore[attr-defined]
+        self._fix({key: each for key, each in self._fixed.items() if key != id(place)})
 
     def check(self, arguments: Arguments) -> list[Tensor] | Miss:
         """Return the tensors of the arguments and the places, if all is as it was."""
@@ -106,21 +115,21 @@ class Guards:
                 tensors.append(value)
             elif not same(value, old):
                 return _miss(path, "a tensor" if old is Tensor else _describe(old), _describe(value))
-        try:  # The quick way, for a thousand places.
-            unchanged = all(map(operator.is_, map(operator.call, self._fixed_getters), self._expected))
-            given = tensors + list(map(operator.call, self._slot_getters))
+        try:  # The quick way.
+            unchanged = list(self._derived()) == self._numbers and all(map(operator.is_, self._stored(), self._objects))
+            given = [*tensors, *self._slots()]
             if unchanged and _XLAC.layout_key(given) == self._key:
                 return given
         except (IndexError, AttributeError, ValueError, TypeError, RuntimeError):
             pass
-        return self._check_slowly(tensors + [_read(place) for place in self._slots])
+        return self._check_slowly(tensors + [_read(place) for place in self._slots.places])
 
     def _check_slowly(self, tensors: list[Any]) -> list[Tensor] | Miss:
-        for index, (place, old) in enumerate(zip(self._fixed, self._expected, strict=True)):
+        for place, old in self._fixed.values():
             if not same(value := _read(place), old):
                 return _miss(place.path, _describe(old), _describe(value))
-            self._expected[index] = value
-        paths = [path for path, old in self._arguments if old is Tensor] + [place.path for place in self._slots]
+        self._objects = list(self._stored())
+        paths = [path for path, old in self._arguments if old is Tensor] + [place.path for place in self._slots.places]
         for path, value, was in zip(paths, tensors, self._described, strict=True):
             if not is_on_device(value) or _describe(value) != was:
                 return _miss(path, was, _describe(value))

@@ -33,7 +33,10 @@ def variants_of(function: object, name: str | None) -> _Variants:
 class CompiledRegion:
     """What `torch_xla.compile()` returns: a context manager, and a decorator."""
 
-    def __init__(self, full_graph: bool, name: str | None, max_different_graphs: int | None) -> None:
+    def __init__(
+        self, full_graph: bool, name: str | None, max_different_graphs: int | None, requests_compile: bool = True
+    ) -> None:
+        self._requests_compile = requests_compile
         self._full_graph, self._name, self._limit = full_graph, name, max_different_graphs
         self._variants: _Variants = []
 
@@ -41,7 +44,8 @@ class CompiledRegion:
         return self.wrap(function, [])
 
     def wrap(self, function: Callable[P, R], variants: _Variants) -> Callable[P, R]:
-        region = CompiledRegion(self._full_graph, self._name or getattr(function, "__name__", None), self._limit)
+        name = self._name or getattr(function, "__name__", None)
+        region = CompiledRegion(self._full_graph, name, self._limit, self._requests_compile)
         region._variants = variants
 
         # `function` may be an nn.Module, whose `__dict__` must not be copied.
@@ -55,9 +59,8 @@ class CompiledRegion:
     def __enter__(self) -> None:
         if not open_regions:
             end_step(wait=False, cause="the start of torch_xla.compile")
-        open_regions.append(
-            _Entry(self, config.change(affects_compiles=False, eager=False, compile_requested=True), [])
-        )
+        request = {"compile_requested": True} if self._requests_compile else {}
+        open_regions.append(_Entry(self, config.change(affects_compiles=False, eager=False, **request), []))
         _watch_runs_if_needed()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
