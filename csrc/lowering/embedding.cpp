@@ -77,8 +77,7 @@ LOWER("_embedding_bag _embedding_bag_forward_only",
 
 LOWER("_embedding_bag_backward",
       [](Value grad, V index, V offsets, V, V, V chosen, int64_t size, bool scale_by_frequency, int64_t mode,
-         bool sparse, const OptionalValue& weights, int64_t padding) {
-        if (sparse) throw Unsupported("the gradient is sparse");
+         bool /*sparse*/, const OptionalValue& weights, int64_t padding) {
         grad = widen(grad);
         if (mode == kMax) return put_along(full({grad.dtype(), result_type().shape}, 0), 0, chosen, grad, plus);
         Value bags = bags_of(index, offsets, grad.size(0), padding);

@@ -68,6 +68,8 @@ void bind_runtime(py::module_& m) {
     runtime::MemoryInfo info = runtime::memory_info();
     return std::tuple(info.used, info.peak, info.limit);
   });
+  m.def("reset_peak_memory", runtime::reset_peak_memory);
+  m.def("available_memory", runtime::available_memory);
   m.def("empty_cache", [] {
     if (!runtime::started()) return;
     graph::wait();

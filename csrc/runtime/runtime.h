@@ -82,6 +82,8 @@ const hlo::Ints& strides_of(const Buffer& buffer);
 void* host_address(const Buffer& buffer);
 /// Waits, and throws if the run that makes the buffer failed.
 void wait(const Buffer& buffer);
+/// Whether `wait` would return at once.
+bool is_ready(const Buffer& buffer);
 void download(const Buffer& buffer, void* data);
 /// Waits, and shows `reader` the elements on the host. On the CPU platform that is the buffer's own memory, not a copy.
 void read_on_host(const Buffer& buffer, const std::function<void(const void* data)>& reader);
@@ -105,6 +107,7 @@ struct MemoryInfo {
 /// The bytes that are in use on one device, and the most that it has. They are the device's own statistics where it
 /// keeps any, and otherwise a count of the buffers, without the runs' temporaries.
 MemoryInfo memory_info();
+void reset_peak_memory();
 /// An upper bound on what can still be allocated on each device.
 int64_t available_memory();
 

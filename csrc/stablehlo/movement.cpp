@@ -204,8 +204,10 @@ Value gather(const Value& x, const Ints& dims, const Values& indices) {
 Value scatter(const Value& x, const Ints& dims, const Values& indices, const Value& updates, const Combine& combine) {
   if (x.numel() == 0 || updates.numel() == 0) return x;
   StartIndices at(dims, indices);
-  // The partitioner aborts where it must pad indices of any other type.
-  if (int64_t most = std::ranges::max(x.shape()); partitioning && most < std::numeric_limits<int32_t>::max()) {
+  // The partitioner aborts where it must pad indices of any other type. XLA also adds one of this type for each
+  // batching dimension, and accelerators emulate 64-bit arithmetic.
+  int64_t most = std::ranges::max(x.shape());
+  if ((partitioning || at.indexed.size() < dims.size()) && most < std::numeric_limits<int32_t>::max()) {
     at.vectors = convert(min(max(at.vectors, -1), most), DType::I32);
   }
   Type element{x.dtype(), {}};

@@ -43,13 +43,13 @@ def test_views_writes_conversions_and_factories_give_eagers_values():
 
 
 def test_sync_large_tensors_composites_and_random_draws_are_compiled():
-    small = torch.ones(4096, dtype=torch.long).to("xla")
+    small = torch.ones(2**17, dtype=torch.long).to("xla")
     assert (small + 1)[0].item() == 2
     assert times("ExecuteTime") == 0
     met.clear_all()
     synced = small + 2
     torch_xla.sync()
-    torch.ones(4097, dtype=torch.long).to("xla").neg().cpu()
+    torch.ones(2**17 + 1, dtype=torch.long).to("xla").neg().cpu()
     torch_xla.composite("acme.next")(lambda x: x + 1)(synced).cpu()
     torch.randint(5, (3,), device="xla").cpu()
     assert (times("ExecuteTime"), met.counter_value("SmallOpsOnHost")) == (4, None)

@@ -311,7 +311,8 @@ def test_a_training_step_runs_with_jaxlib_and_no_torch(tmp_path):
         for port in meta["inputs"]:
             array = np.load(root / port["file"]) if "file" in port else np.array(next(given), port["dtype"])
             values[port["name"]] = xc.batched_device_put(kind(port), sharding, [array], [device], enable_x64=True)
-        handlers = [xc.array_result_handler(kind(port), sharding, True, True) for port in meta["outputs"]]
+        unchecked = [True] * ("_skip_checks" in xc.array_result_handler.__doc__)  # Before jaxlib 0.11.
+        handlers = [xc.array_result_handler(kind(port), sharding, True, *unchecked) for port in meta["outputs"]]
         for _ in range(3):
             operands = [values[port["name"]] for port in meta["inputs"]]
             outputs = program.execute_sharded(operands).consume_with_handlers(handlers)

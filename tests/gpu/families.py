@@ -35,7 +35,12 @@ FAMILIES = {
     "factories": lambda x, _: [torch.arange(5, device="xla"), torch.eye(3, device="xla"), torch.full_like(x, 2)],
     "fft": lambda x, _: [torch.fft.irfft2(torch.fft.rfft2(x)), torch.fft.fft(x).abs()],
     "grid_sampling": lambda x, _: [F.grid_sample(x, x[..., :2], align_corners=False)],
-    "indexing": lambda x, i: [x[:, i], x.gather(1, i[:, None]), x.scatter_add(1, i[:, None], x), x.index_fill(1, i[0, 0], 0)],
+    "indexing": lambda x, i: [
+        x[:, i],
+        x.gather(1, i[:, None]),
+        x.scatter_add(1, i[:, None], x[:, :1]),
+        x.index_fill(1, i[0, 0], 0),
+    ],
     "linalg": lambda x, _: [torch.linalg.solve_triangular(x, x, upper=True), torch.linalg.cholesky_ex(x)[0]],
     "losses": lambda x, i: [F.cross_entropy(x, i, label_smoothing=0.1), F.nll_loss(x, i), F.huber_loss(x, -x)],
     "normalization": lambda x, _: [F.layer_norm(x, [8]), F.rms_norm(x, [8]), F.group_norm(x, 2), F.instance_norm(x)],

@@ -41,7 +41,9 @@ def without_leftovers(function, *args):
 
 def test_each_file_of_lowerings_has_a_family():
     files = (Path(__file__).parents[2] / "csrc" / "lowering").glob("*.cpp")
-    assert {file.stem for file in files if "LOWER" in file.read_text()} == set(families.FAMILIES)
+    assert {file.stem for file in files if re.search("LOWER|kLowerings", file.read_text())} - {"lowering"} == set(
+        families.FAMILIES
+    )
 
 
 @pytest.mark.parametrize("name", families.FAMILIES)

@@ -8,10 +8,11 @@ from torch_xla.debug import metrics
 
 
 @pytest.fixture(autouse=True)
-def seeded_and_without_fallback(tier):
+def seeded_and_without_fallback(tier, request):
     torch_xla.sync(wait=True)
     torch.manual_seed(0)
     metrics.clear_all()
     yield
     torch_xla.sync(wait=True)
-    assert metrics.executed_fallback_ops() == []
+    allowed = {"aten::index", "aten::nonzero"} if request.node.get_closest_marker("selects_by_mask") else set()
+    assert set(metrics.executed_fallback_ops()) <= allowed

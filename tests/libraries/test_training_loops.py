@@ -1,13 +1,17 @@
 """The loops of accelerate and Lightning."""
 
 import copy
+import textwrap
 
 import pytest
 import torch
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
+from tests.helpers import run_python
+
 pytestmark = pytest.mark.slow
+ONCE = pytest.mark.parametrize("tier", ["always"], indirect=True)
 
 
 def problem():
@@ -61,6 +65,80 @@ def test_accelerate_with_bfloat16(accelerate, tmp_path):
     accelerator.load_state(tmp_path)
     # The weights move by up to 0.1, in steps that are right to bfloat16's 2**-8.
     assert_close(model.state_dict(), expected, rtol=0, atol=5e-4, check_device=False)
+
+
+@pytest.mark.parametrize(("cpu", "device"), [(True, "cpu"), (False, "xla")])
+def test_accelerate_prints_gathers_and_obeys_cpu(accelerate, cpu, device, capsys):
+    accelerator = accelerate.Accelerator(cpu=cpu)
+    accelerator.print(accelerator.prepare(torch.nn.Linear(2, 2)).weight.device.type)
+    assert capsys.readouterr().out == f"{device}\n"
+    assert accelerate.utils.gather_object([{"a": 1}]) == [{"a": 1}]
+
+
+@ONCE
+def test_accelerate_autocasts_on_every_platform(plugin):
+    source = """
+        import accelerate, os, torch
+        for mode in ("bf16", "fp16"):
+            accelerate.state.AcceleratorState._reset_state(True)
+            accelerator = accelerate.Accelerator(mixed_precision=mode)
+            layer = torch.nn.Linear(2, 2).to(accelerator.device)
+            layer.register_forward_hook(lambda _, __, y: print(y.dtype))
+            model, optimizer = accelerator.prepare(torch.nn.Sequential(layer), torch.optim.SGD(layer.parameters(), 0.1))
+            accelerator.backward(model(torch.ones(1, 2).to(accelerator.device)).sum() / 8)
+            before = layer.bias.clone()
+            optimizer.step()
+            torch.testing.assert_close((before - layer.bias).cpu(), torch.full((2,), 0.1 / 8))
+        assert "XLA_USE_BF16" not in os.environ
+    """
+    for platform in ("CUDA", "TPU"):
+        printed = run_python(source, PJRT_DEVICE=platform, PJRT_LIBRARY_PATH=str(plugin)).stdout
+        assert printed.split() == ["torch.bfloat16", "torch.float16"]
+
+
+@ONCE
+def test_accelerate_starts_ranks_alike_and_gathers_their_objects(tmp_path):
+    script = tmp_path / "job.py"
+    script.write_text(
+        textwrap.dedent("""
+            import accelerate, torch, torch_xla
+
+            def main(rank):
+                accelerator, layer = accelerate.Accelerator(), torch.nn.Linear(1, 1)
+                torch.nn.init.constant_(layer.weight, rank + 5)
+                accelerator.print(accelerate.utils.gather_object([(rank, accelerator.prepare(layer).weight.item())]))
+
+            if __name__ == "__main__":
+                torch_xla.launch(main)
+        """)
+    )
+    source = f"import subprocess, sys; subprocess.run([sys.executable, {str(script)!r}], check=True)"
+    assert "[(0, 5.0), (1, 5.0)]\n" in run_python(source, CPU_NUM_DEVICES="2").stdout
+
+
+@pytest.mark.parametrize(("precision", "weights"), [("bf16-true", torch.bfloat16), ("bf16-mixed", torch.float32)])
+def test_lightning_computes_in_low_precision(precision, weights, tmp_path, capsys):
+    import lightning
+
+    seen = set()
+
+    class Classifier(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model = problem()[0]
+            self.model.register_forward_hook(lambda m, _, y: seen.add((y.device.type, y.dtype, m[0].weight.dtype)))
+
+        def training_step(self, batch):
+            return torch.nn.functional.cross_entropy(self.model(batch[0]), batch[1])
+
+        def configure_optimizers(self):
+            return optimizer_for(self)
+
+    lightning.Trainer(precision=precision, max_epochs=1, default_root_dir=tmp_path).fit(Classifier(), problem()[1])
+    fabric = lightning.Fabric(precision=precision)
+    fabric.setup(Classifier().model)(torch.ones(1, 6, device=fabric.device))
+    assert seen == {("xla", torch.bfloat16, weights)}
+    assert "4/4" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("accelerator", "device"), [("tpu", "xla"), ("cpu", "cpu")])

@@ -4,6 +4,7 @@
 #include <ATen/ops/ones.h>
 #include <ATen/ops/scaled_dot_product_attention_native.h>
 #include <ATen/ops/where.h>
+#include <torch/version.h>
 
 #include "device/ops/whole_op.h"
 #include "device/tensor/generator.h"
@@ -13,6 +14,8 @@ namespace lazuli {
 namespace {
 
 using at::Tensor;
+
+constexpr int64_t kLeastFusedRank = TORCH_VERSION_MINOR >= 14 ? 3 : 4;  // Of the operands of eager's fused kernel.
 
 enum Position : uint8_t { kQuery, kKey, kValue, kMask, kIsCausal, kScale, kDropout, kSeed };
 
@@ -139,8 +142,8 @@ Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value, co
       double factor = scale.value_or(1 / std::sqrt(static_cast<double>(q.size(3))));
       int64_t seed = dropout_p > 0 ? next_random_key() : 0;
       // Eager's fused kernel saves the operands and the output; its math form saves at most the values.
-      bool fused = rank == 4 && dropout_p == 0 && v.size(3) == q.size(3) && !(m.defined() && m.requires_grad()) &&
-                   q.stride(3) == 1 && k.stride(3) == 1 && v.stride(3) == 1;
+      bool fused = rank >= kLeastFusedRank && dropout_p == 0 && v.size(3) == q.size(3) &&
+                   !(m.defined() && m.requires_grad()) && q.stride(3) == 1 && k.stride(3) == 1 && v.stride(3) == 1;
       if (m.defined() && (!fused || m.dtype() == at::kBool)) m = copy_to_save(m);
       if (!fused) {
         bool reworked = c10::isReducedFloatingType(v.scalar_type()) || v.size(1) != q.size(1) ||
@@ -150,7 +153,8 @@ Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value, co
         k = copy_to_save(k);
       }
       Tensor output = call_op(kOp, {q, k, v, m.defined() ? m : c10::IValue(), is_causal, factor, dropout_p, seed})[0];
-      if (!fused) output = copy_to_save(output);
+      if (fused) return rank == 4 ? output : output.squeeze(0);
+      output = copy_to_save(output);
       return rank == 4 ? output : at::_unsafe_view(output.contiguous(), output.sizes().slice(4 - rank));
     }
   }

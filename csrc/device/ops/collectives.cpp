@@ -69,7 +69,8 @@ TORCH_LIBRARY_FRAGMENT(lazuli, m) {
 Tensor record_collective(const std::string& name, const Tensor& tensor, const hlo::Ints& group, int64_t world,
                          const std::vector<c10::IValue>& options) {
   TORCH_CHECK_NOT_IMPLEMENTED(!graph::ActiveScope::current(), name,
-                              " cannot be part of a composite or of a graph that torch.compile captures");
+                              " cannot be part of a composite or of a captured graph, but is inside ",
+                              graph::ActiveScope::current()->name);
   TORCH_CHECK(tensor.is_xla(), name, " expected a tensor on the xla device, but got one on ", tensor.device());
   // XLA divides a program's replicas into groups of one size. A group that does not fit has its program to itself.
   hlo::Ints replicas = world % std::ssize(group) == 0 ? hlo::range(0, world) : group;

@@ -149,7 +149,10 @@ Inferred infer(const Operator& op, Arguments arguments) {
   std::exception_ptr refusal;
   try {
     if (has_meta) returns = ask_meta(op, arguments);
-  } catch (const std::exception&) {
+  } catch (const std::exception& error) {
+    // A custom op need not have a fake kernel: its own then gives the shapes.
+    if (op.is_custom && std::string_view(error.what()).find("no fake impl registered") != std::string_view::npos)
+      return {};
     refusal = std::current_exception();
   }
   for (const at::Tensor& result : flatten_returns(returns.value_or(Stack()))) {

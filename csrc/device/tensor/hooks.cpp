@@ -3,6 +3,8 @@
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
+#include <chrono>
+
 #include "device/tensor/generator.h"
 #include "device/tensor/storage.h"
 #include "graph/exec/executor.h"
@@ -31,6 +33,12 @@ struct Hooks final : at::XLAHooksInterface {
   }
 };
 
+// Recording it launches the pending work. One that keeps the time also waits for that, since XLA has no device clock.
+struct Event {
+  uint64_t run = 0;
+  std::chrono::steady_clock::time_point time;
+};
+
 // One device with one stream, on which work runs in order.
 struct DeviceGuard final : c10::impl::DeviceGuardImplInterface {
   c10::DeviceType type() const override { return at::kXLA; }
@@ -48,11 +56,29 @@ struct DeviceGuard final : c10::impl::DeviceGuardImplInterface {
   c10::Stream getDefaultStream(c10::Device device) const override { return getStream(device); }
   c10::Stream getNewStream(c10::Device device, int /*priority*/) const override { return getStream(device); }
   c10::Stream exchangeStream(c10::Stream stream) const override { return stream; }
-  void record(void** /*event*/, const c10::Stream& /*stream*/, c10::DeviceIndex /*index*/,
-              c10::EventFlag /*flag*/) const override {}
+  void record(void** handle, const c10::Stream& /*stream*/, c10::DeviceIndex /*index*/,
+              c10::EventFlag flag) const override {
+    graph::launch_pending("an event");
+    if (flag == c10::EventFlag::BACKEND_DEFAULT) graph::wait();
+    if (*handle == nullptr) *handle = new Event;
+    *static_cast<Event*>(*handle) = {graph::latest_run(), std::chrono::steady_clock::now()};
+  }
+  void destroyEvent(void* event, c10::DeviceIndex /*index*/) const noexcept override {
+    delete static_cast<Event*>(event);
+  }
   void block(void* /*event*/, const c10::Stream& /*stream*/) const override {}
-  bool queryEvent(void* /*event*/) const override { return true; }
-  void synchronizeEvent(void* /*event*/) const override { synchronizeDevice(0); }
+  bool queryEvent(void* event) const override {
+    return event == nullptr || graph::has_ended(static_cast<Event*>(event)->run);
+  }
+  bool queryStream(const c10::Stream& /*stream*/) const override {
+    graph::launch_pending("a query of the stream");
+    return graph::has_ended(graph::latest_run());
+  }
+  double elapsedTime(void* start, void* end, c10::DeviceIndex /*index*/) const override {
+    auto elapsed = static_cast<Event*>(end)->time - static_cast<Event*>(start)->time;
+    return std::chrono::duration<double, std::milli>(elapsed).count();
+  }
+  void synchronizeEvent(void* /*event*/) const override { graph::wait(); }
   void synchronizeStream(const c10::Stream& /*stream*/) const override { synchronizeDevice(0); }
   void synchronizeDevice(c10::DeviceIndex /*index*/) const override {
     graph::launch_pending("a synchronization of the device");

@@ -172,6 +172,16 @@ void wait() {
   finish_all_runs();
 }
 
+uint64_t latest_run() {
+  LaunchLock launch_lock;
+  return runs_started();
+}
+
+bool has_ended(uint64_t run) {
+  LaunchLock launch_lock;
+  return !is_running_up_to(run);
+}
+
 std::vector<runtime::BufferPtr> buffers_of(std::span<const ArrayPtr> arrays) {
   LaunchLock launch_lock;
   run_for(arrays, "a host read");

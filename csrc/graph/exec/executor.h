@@ -24,6 +24,9 @@ void launch(std::span<const ArrayPtr> arrays, std::string_view cause);
 std::shared_ptr<const Program> compile_pending();
 /// Waits for all runs.
 void wait();
+/// The number of the latest compiled run, and whether that run and all before it have ended. Neither waits for a run.
+uint64_t latest_run();
+bool has_ended(uint64_t run);
 /// Computes arrays, and waits. Nothing is donated while the caller holds its array.
 std::vector<runtime::BufferPtr> buffers_of(std::span<const ArrayPtr> arrays);
 /// Computes an array, waits, and shows it to `reader` as a dense CPU tensor, which is valid only during the call.

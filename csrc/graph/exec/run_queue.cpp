@@ -41,6 +41,8 @@ std::deque<std::unique_ptr<Run>>& queue() {
   return *instance;
 }
 
+uint64_t started = 0;
+
 // Host calls find their run here: one that has any is the last to start until it is finished.
 std::atomic<Run*> latest = nullptr;
 
@@ -155,10 +157,16 @@ void finish_all_runs() {
   finish_runs_while([] { return true; });
 }
 
+uint64_t runs_started() { return started; }
+
+bool is_running_up_to(uint64_t run) {
+  return std::ranges::any_of(queue(),
+                             [&](auto& each) { return each->number <= run && !runtime::is_ready(*each->last_result); });
+}
+
 const char* execution_metric() { return settings()->eager ? "EagerOpExecuteTime" : "ExecuteTime"; }
 
 void start_run(const Trace& trace, std::shared_ptr<const Program> program) {
-  static uint64_t started = 0;
   auto run = std::make_unique<Run>(trace);
   run->number = ++started;
   run->program = std::move(program);

@@ -20,6 +20,10 @@ void start_run(const Trace& trace, std::shared_ptr<const Program> program);
 /// The runs that compute its inputs must be finished. Its errors wait for the next of these calls, as a compiled run's.
 void run_interpreted(const Trace& trace);
 
+/// Runs are numbered from 1. These two raise nothing.
+uint64_t runs_started();
+bool is_running_up_to(uint64_t run);
+
 /// The metric for the time of a run.
 const char* execution_metric();
 

@@ -18,6 +18,7 @@ using Place = Buffer::Place;
 
 std::atomic<int64_t> bytes_used = 0;
 std::atomic<int64_t> peak_bytes_used = 0;
+std::atomic<int64_t> device_peak_at_reset = 0;  // A device's own peak cannot be reset, so it counts once it has risen.
 
 // Row-major. It is a copy if there are strides.
 py::array view_of(const void* data, const Type& type, const hlo::Ints& strides = {}) {
@@ -216,6 +217,14 @@ void wait(const Buffer& buffer) {
     with_python("run a graph", [&] { buffer.array->get().attr("block_until_ready")(); });
 }
 
+bool is_ready(const Buffer& buffer) {
+  if (!buffer.array || buffer.address != nullptr) return true;
+  return with_python("run a graph", [&] {
+    py::handle array = buffer.array->get();
+    return array.attr("is_deleted")().cast<bool>() || array.attr("is_ready")().cast<bool>();
+  });
+}
+
 void download(const Buffer& buffer, void* data) {
   wait(buffer);
   with_python("download a tensor", [&] { copy_out(fetch_whole(buffer), data); });
@@ -251,8 +260,15 @@ MemoryInfo memory_info() {
     py::object statistics = client().device.attr("memory_stats")();
     if (statistics.is_none() || !statistics.contains("bytes_limit")) return counted();
     auto bytes = [&](const char* name) { return statistics[name].cast<int64_t>(); };
-    return {bytes("bytes_in_use"), bytes("peak_bytes_in_use"), bytes("bytes_limit")};
+    int64_t peak = bytes("peak_bytes_in_use");
+    if (peak <= device_peak_at_reset) peak = std::max(peak_bytes_used.load(), bytes("bytes_in_use"));
+    return {bytes("bytes_in_use"), peak, bytes("bytes_limit")};
   });
+}
+
+void reset_peak_memory() {
+  device_peak_at_reset = std::max(device_peak_at_reset.load(), memory_info().peak);
+  peak_bytes_used = bytes_used.load();
 }
 
 int64_t available_memory() {

@@ -29,6 +29,7 @@ def apply_environment() -> None:
 def _client_config(version: str) -> SimpleNamespace:
     apply_environment()  # If `import torch` could only warn of a bad value, this raises.
     config.apply_cache_settings()
+    config.warn_of_ignored_variables()
     world.is_spmd()  # Applies XLA_USE_SPMD.
     joined, platform = peers.join(), _XLAC.device_type()
     plugin_path, plugin_options = ("", {}) if platform == "CPU" else plugins.find(platform)

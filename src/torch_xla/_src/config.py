@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, Self
@@ -116,6 +117,31 @@ GPU_MEMORY_FRACTION = Variable(
 GPU_ALLOCATOR = _choice("XLA_PYTHON_CLIENT_ALLOCATOR", ["default", "platform", "bfc", "cuda_async"], "XLA's allocator")
 GPU_COLLECTIVE_MIB = _count("XLA_PYTHON_CLIENT_COLLECTIVE_MEM_SIZE_MB", 0, "The memory set aside for NCCL", least=0)
 XLA_LOG_LEVEL = _text("TF_CPP_MIN_LOG_LEVEL", "1", "The least severity that jaxlib logs")
+
+# PyTorch/XLA's variables that have no effect, by what to do instead.
+_IGNORED = {
+    "use torch.autocast('xla'), or convert the model": (
+        "XLA_USE_BF16 XLA_DOWNCAST_BF16 XLA_USE_F16 XLA_USE_FP16 XLA_DOWNCAST_FP16 XLA_USE_32BIT_LONG"
+    ),
+    "set PJRT_DEVICE": "XRT_TPU_CONFIG XRT_DEVICE_MAP XRT_WORKERS",
+    "set PT_XLA_DEBUG_LEVEL=2, XLA_HLO_DEBUG=1 or XLA_SAVE_TENSORS_FILE": (
+        "PT_XLA_DEBUG PT_XLA_DEBUG_FILE XLA_IR_DEBUG XLA_METRICS_FILE XLA_SAVE_HLO_FILE"
+    ),
+    "use torch_xla.experimental.eager_mode": "XLA_USE_EAGER_DEBUG_MODE XLA_SYNC_WAIT XLA_GET_TENSORS_OPBYOP",
+    "unset it": (
+        "XLA_AUTO_SPMD XLA_DISABLE_FUNCTIONALIZATION XLA_EXPERIMENTAL XLA_NO_SPECIAL_SCALARS RATE_TRACKER_SMOOTHING"
+    ),
+}
+
+
+def warn_of_ignored_variables() -> None:
+    """Warn of each variable of PyTorch/XLA's that is turned on, and has no effect here."""
+    for advice, names in _IGNORED.items():
+        for name in names.split():
+            if getenv(name, "").lower() not in ("", "0", "false"):
+                warnings.warn(
+                    f"the environment variable {name} has no effect on the xla device; {advice}", stacklevel=2
+                )
 
 
 class Undo:

@@ -119,7 +119,7 @@ def composite(
         raise ValueError(f"the version of {name} should be an integer from 0 to 2**31 - 1, but got {version!r}")
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
-        signature = inspect.signature(function)
+        signature = _signature_of(function)
 
         @functools.wraps(function)
         def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -140,6 +140,13 @@ def composite(
         return wrapper
 
     return decorate
+
+
+def _signature_of(function: Callable[..., object]) -> inspect.Signature:
+    try:
+        return inspect.signature(function)
+    except ValueError:  # A built-in function, such as `torch.sin`.
+        return inspect.signature(lambda *args, **kwargs: None)
 
 
 def _non_tensors(bound: Any) -> Iterator[tuple[str, object]]:

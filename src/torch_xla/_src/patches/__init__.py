@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from torch_xla._src.composites import markers
-from torch_xla._src.patches import optimizers, registration, shutdown, storage
+from torch_xla._src.patches import accelerator, libraries, optimizers, registration, shutdown, storage
 from torch_xla._src.util import outside_dynamo
 
 EARLY, LATE = "at import", "at first use"
@@ -35,17 +35,28 @@ def _wait_at_exit() -> None:
 PATCHES = (
     Patch("device module", EARLY, registration.add_device_module, "torch.xla"),
     Patch("seeding", EARLY, registration.seed_with_torch, "torch.random._seed_custom_device"),
+    Patch("forked generators", EARLY, registration.fork_with_torch, "torch.random.fork_rng"),
+    Patch("accelerator", EARLY, accelerator.answer_for_the_device, "the functions behind torch.accelerator"),
+    Patch("moves", EARLY, accelerator.add_moves, "Tensor.xla, Module.xla, Tensor.pin_memory and from_dlpack's devices"),
+    Patch("type names", EARLY, accelerator.accept_type_names, "Tensor.type"),
     Patch("loading", EARLY, storage.wrap_loading, "torch.serialization's device registry and _legacy_load"),
     Patch("new storages", EARLY, storage.wrap_constructor, "UntypedStorage.__new__"),
     Patch("torch.compile", EARLY, registration.replace_openxla, "the backend openxla, once Dynamo is imported"),
+    Patch("default backend", EARLY, registration.take_over_from_inductor, "torch._TorchCompileInductorWrapper"),
     Patch("marker ops", EARLY, markers.define_ops, "torch.ops.lazuli.mark_inputs and mark_outputs"),
     Patch("exit", EARLY, _wait_at_exit, "an atexit handler"),
+    Patch("accelerate", EARLY, libraries.patch_accelerate, "its state, gather_object and prepare_model, once imported"),
+    Patch("device maps", EARLY, libraries.name_device_in_maps, "those of transformers and accelerate, once imported"),
+    Patch("Lightning", EARLY, libraries.patch_lightning, "XLAPrecision, once imported"),
+    Patch("exchange", LATE, storage.allow_exchange, "Tensor's DLPack methods, and the pickling of storages for queues"),
+    Patch("flex_attention", LATE, registration.allow_flex_attention, "its device check and autocast, once imported"),
     Patch("storages", LATE, storage.wrap_methods, "Tensor's deepcopy and pickling, and five methods of UntypedStorage"),
     Patch("fast optimizers", LATE, optimizers.allow_fast_paths, "the lists of foreach and fused devices and classes"),
     Patch("Adam", LATE, optimizers.fuse_adam, "torch.optim.adam._multi_tensor_adam"),
+    Patch("SparseAdam", LATE, optimizers.allow_sparse_adam, "SparseAdam.step"),
     Patch("optimizer steps", LATE, optimizers.hook_step, "a global optimizer post-step hook"),
     Patch("custom ops", LATE, registration.record_custom_ops, "CustomOpDef._register_to_dispatcher"),
-    Patch("hub kernels", LATE, registration.allow_in_hub_kernels, "the kernels package's device check, once imported"),
+    Patch("hub kernels", LATE, libraries.allow_in_hub_kernels, "the kernels package's device check, once imported"),
 )
 
 

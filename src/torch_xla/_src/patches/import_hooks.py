@@ -1,9 +1,13 @@
-"""Post-import hooks, which patch another package's module without forcing it to be loaded."""
+"""The means of patching: wrappers, and post-import hooks, which reach a module without forcing it to be loaded."""
 
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
+from typing import Any
+
+import torch
 
 _hooks: dict[str, Callable[[ModuleType], None]] = {}
 
@@ -30,3 +34,25 @@ def after_import(name: str, hook: Callable[[ModuleType], None]) -> None:
     if not _hooks:
         sys.meta_path.insert(0, _Finder())
     _hooks[name] = hook
+
+
+def wrap(owner: object, name: str, wrapper: Callable[..., object]) -> None:
+    """Make calls of a function or a method go to `wrapper(original, ...)`. A version that lacks it is left alone."""
+    if (original := getattr(owner, name, None)) is None:
+        return
+
+    @functools.wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    # Dynamo must not compile a wrapper as a frame of its own: its guards call some of these functions.
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(wrapped.__code__, frames._FrameExecStrategy(skip, skip))
+    setattr(owner, name, wrapped)
+
+
+def wrap_after_import(module: str, name: str, wrapper: Callable[..., object]) -> None:
+    """`wrap` a module's function, or as in "Class.method" a method, once the module is loaded."""
+    owner, _, attribute = name.rpartition(".")
+    after_import(module, lambda loaded: wrap(getattr(loaded, owner, None) if owner else loaded, attribute, wrapper))

@@ -1,15 +1,17 @@
 """Tells PyTorch and libraries about the device. Where they have no registry for that, a function is wrapped."""
 
+import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch._library import custom_ops
+from torch.utils import _pytree as pytree
 
 from torch_xla import _XLAC
-from torch_xla._src.patches.import_hooks import after_import
+from torch_xla._src.patches.import_hooks import after_import, wrap
 from torch_xla._src.runtime import device_module, devices
 
 
@@ -30,16 +32,67 @@ def seed_with_torch() -> None:
     torch.random._seed_custom_device = seed_custom_device
 
 
+def _openxla(module: torch.fx.GraphModule, example_inputs: list[object]) -> Callable[..., object]:
+    from torch_xla._src.dynamo import extract_compiled_graph
+
+    return extract_compiled_graph(module, example_inputs)
+
+
+def take_over_from_inductor() -> None:
+    """`torch.compile`'s default backend cannot compile for the device. Graphs without xla tensors still go to it."""
+
+    def compile_graph(original: Any, self: object, module: Any, inputs: list[object], **options: object) -> Any:
+        values = pytree.tree_leaves([inputs, [node.meta.get("example_value") for node in module.graph.nodes]])
+        if any(isinstance(value, torch.Tensor) and value.device.type == "xla" for value in values):
+            return _openxla(module, inputs)
+        return original(self, module, inputs, **options)
+
+    wrap(torch._TorchCompileInductorWrapper, "__call__", compile_graph)
+
+
+def allow_flex_attention() -> None:
+    """`flex_attention` refuses devices that it doesn't know, though its plain form runs on any."""
+
+    def validate(original: Any, query: torch.Tensor, *others: torch.Tensor) -> None:
+        if query.device.type != "xla":
+            original(query, *others)
+
+    def under_autocast(*args: Any, **kwargs: Any) -> Any:
+        dtype = torch.get_autocast_dtype("xla")
+        operands = [each if each.dtype is torch.float64 else each.to(dtype) for each in args[:3]]
+        with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(key)):
+            return torch.ops.higher_order.flex_attention(*operands, *args[3:], **kwargs)
+
+    def patch(module: ModuleType) -> None:
+        wrap(module, "_validate_device", validate)
+        torch.ops.higher_order.flex_attention.py_impl(key)(under_autocast)
+
+    key = torch._C._dispatch_key_parse("AutocastXLA")
+    after_import("torch.nn.attention.flex_attention", patch)
+
+
+def fork_with_torch() -> None:
+    """A plain `fork_rng()` restores only the generators of the CPU and of one kind of accelerator."""
+
+    @contextlib.contextmanager
+    def fork_rng(original: Any, devices: Any = None, enabled: bool = True, *args: Any, **kwargs: Any) -> Iterator[None]:
+        given = None if devices is None else list(devices)
+        ours = [each for each in given or () if str(each).startswith("xla")]
+        plain = "device_type" not in kwargs and len(args) < 3
+        on_xla = enabled and plain and (given is None or bool(ours))
+        if given and plain:
+            given = [each for each in given if each not in ours]
+        with original(given, enabled, *args, **kwargs), original([0], on_xla, device_type="xla"):
+            yield
+
+    wrap(torch.random, "fork_rng", fork_rng)
+
+
 def replace_openxla() -> None:
     """PyTorch's own `openxla` backend runs AOTAutograd first, which decomposes the ops that must stay whole."""
 
-    def openxla(module: torch.fx.GraphModule, example_inputs: list[object]) -> Callable[..., object]:
-        from torch_xla._src.dynamo import extract_compiled_graph
-
-        return extract_compiled_graph(module, example_inputs)
-
     def replace(_: ModuleType) -> None:
-        sys.modules["torch._dynamo.backends.registry"]._COMPILER_FNS.update(openxla=openxla, openxla_eval=openxla)
+        sys.modules["torch._dynamo.backends.registry"]._COMPILER_FNS.update(openxla=_openxla, openxla_eval=_openxla)
 
     after_import("torch._dynamo.backends.torchxla", replace)
 
@@ -62,14 +115,3 @@ def record_custom_ops() -> None:
     custom_ops.CustomOpDef._register_to_dispatcher = register_to_dispatcher  # type: ignore[method-assign]
     for definition in list(custom_ops.OPDEFS.values()):
         record(definition)
-
-
-def allow_in_hub_kernels() -> None:
-    """transformers consults `kernels` at each `train()` and `eval()`, and it rejects devices that it doesn't know."""
-
-    def accept_xla(module: ModuleType) -> None:
-        if validate := vars(module).get("_validate_device_type"):
-            vars(module)["_validate_device_type"] = lambda name: None if name == "xla" else validate(name)
-
-    after_import("kernels._internals.layer.kernelize", accept_xla)
-    after_import("kernels.layer.kernelize", accept_xla)  # In older releases.

@@ -4,13 +4,16 @@ import copy
 import functools
 from collections import OrderedDict
 from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch.multiprocessing import reductions
 from torch.overrides import TorchFunctionMode
 
 from torch_xla import _XLAC
+from torch_xla._src.patches.import_hooks import wrap
 
 Method = Callable[..., Any]
 
@@ -70,15 +73,24 @@ def _write_on_host(original: Method, storage: UntypedStorage, *args: object) -> 
 
 
 def _override(owner: type, name: str, for_xla: Method) -> None:
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def method(self: Tensor | UntypedStorage, *args: object, **kwargs: object) -> Any:
+    def method(original: Method, self: Tensor | UntypedStorage, *args: object, **kwargs: object) -> Any:
         if self.device.type == "xla":
             return for_xla(original, self, *args, **kwargs)
         return original(self, *args, **kwargs)
 
-    setattr(owner, name, method)
+    wrap(owner, name, method)
+
+
+def _export(original: Method, tensor: Tensor, stream: object = None, copy: bool | None = None, **options: Any) -> Any:
+    if copy is False:
+        raise BufferError("DLPack gets a copy of an xla tensor, on the CPU, but copy=False was given")
+    return original(tensor.cpu(), **options)
+
+
+def _send(storage: UntypedStorage) -> Any:
+    if storage.device.type == "xla":
+        return _restore, (storage.cpu(), "xla")
+    return reductions.reduce_storage(storage)
 
 
 def _new_storage(cls: type[UntypedStorage], *args: Any, **kwargs: Any) -> Any:
@@ -140,6 +152,14 @@ def wrap_methods() -> None:
     _override(UntypedStorage, "_write_file", _read_on_host)
     _override(UntypedStorage, "_set_from_file", _write_on_host)
     _override(UntypedStorage, "_byteswap", _write_on_host)
+
+
+def allow_exchange() -> None:
+    """DLPack and `torch.multiprocessing` would share memory. Others get a copy of an xla tensor, through the host."""
+    _override(Tensor, "__dlpack__", _export)
+    _override(Tensor, "__dlpack_device__", lambda *_: (torch.utils.dlpack.DLDeviceType.kDLCPU, 0))
+    wrap(torch.utils.dlpack, "to_dlpack", lambda original, x: original(x.cpu() if x.device.type == "xla" else x))
+    ForkingPickler.register(UntypedStorage, _send)
 
 
 def wrap_constructor() -> None:

@@ -44,6 +44,7 @@ class CompiledRegion:
         return self.wrap(function, [])
 
     def wrap(self, function: Callable[P, R], variants: _Variants) -> Callable[P, R]:
+        """Return the function inside a region like this one, which counts its graphs among `variants`."""
         name = self._name or getattr(function, "__name__", None)
         region = CompiledRegion(self._full_graph, name, self._limit, self._requests_compile)
         region._variants = variants

@@ -1,6 +1,9 @@
 """`torch.xla`: the part of `torch.cuda`'s interface that PyTorch and libraries expect of any device."""
 
 import contextlib
+import functools
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 
@@ -14,6 +17,52 @@ from torch_xla._src.runtime.step import sync
 _initialized = True  # `torch.utils.checkpoint` saves the device's random state only if this is true.
 _is_in_bad_fork = _XLAC.in_bad_fork
 manual_seed_all = manual_seed
+amp = SimpleNamespace(
+    autocast=lambda enabled=True, dtype=None, cache_enabled=True: torch.autocast("xla", dtype, enabled, cache_enabled),
+    GradScaler=functools.partial(torch.amp.GradScaler, "xla"),
+    custom_fwd=functools.partial(torch.amp.custom_fwd, device_type="xla"),
+    custom_bwd=functools.partial(torch.amp.custom_bwd, device_type="xla"),
+)
+
+
+class Event(torch.Event):
+    """Recording one launches the pending work. With `enable_timing` it also waits for that, and notes the time."""
+
+    def __new__(cls, enable_timing: bool = False, blocking: bool = False) -> Any:
+        return torch.Event("xla", enable_timing=enable_timing, blocking=blocking)  # Its methods refuse a subclass.
+
+
+class Stream(torch.Stream):
+    """The device has one stream, on which work runs in order. Each `Stream` is that one."""
+
+    def __new__(cls, device: DeviceLike = None, priority: int = 0) -> "Stream":
+        return super().__new__(cls, devices.resolve(device), priority=priority)  # type: ignore[call-arg]
+
+    def __enter__(self) -> "Stream":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+
+def current_stream(device: DeviceLike = None) -> Stream:
+    """Return the device's stream."""
+    return Stream(device)
+
+
+default_stream = current_stream
+
+
+def set_stream(stream: torch.Stream | None) -> None:
+    """Make `stream` the current one."""
+    if stream is not None:
+        set_device(stream.device)
+
+
+def stream(stream: torch.Stream | None) -> contextlib.AbstractContextManager[None]:
+    """Make `stream` the current one inside a `with` block."""
+    set_stream(stream)
+    return contextlib.nullcontext()
 
 
 def is_available() -> bool:
@@ -46,6 +95,11 @@ def get_device_name(device: DeviceLike = None) -> str:
     return devices.real_devices()[devices.resolve(device).index]
 
 
+def get_device_properties(device: DeviceLike = None) -> SimpleNamespace:
+    """Return the device's `name` and `total_memory`."""
+    return SimpleNamespace(name=get_device_name(device), total_memory=_XLAC.memory_info()[2])
+
+
 def synchronize(device: DeviceLike = None) -> None:
     """Run all pending work, and wait for it."""
     set_device(device)
@@ -65,6 +119,9 @@ def initial_seed() -> int:
 def seed() -> None:
     """Seed the default generator from the system's entropy."""
     _XLAC.default_generator().seed()
+
+
+seed_all = seed
 
 
 def get_rng_state(device: DeviceLike = None) -> torch.Tensor:
@@ -100,6 +157,31 @@ def max_memory_allocated(device: DeviceLike = None) -> int:
     """Return the most bytes that computed tensors have held at once."""
     set_device(device)
     return _XLAC.memory_info()[1]
+
+
+memory_reserved, max_memory_reserved = memory_allocated, max_memory_allocated
+
+
+def memory_stats(device: DeviceLike = None) -> dict[str, int]:
+    """Return the bytes in use and their peak, under CUDA's names."""
+    numbers = {"current": memory_allocated(device), "peak": max_memory_allocated(device)}
+    kinds = ("active", "allocated", "reserved")
+    return {f"{kind}_bytes.all.{name}": number for kind in kinds for name, number in numbers.items()}
+
+
+def reset_peak_memory_stats(device: DeviceLike = None) -> None:
+    """Start the peak anew from the bytes in use."""
+    set_device(device)
+    _XLAC.reset_peak_memory()
+
+
+reset_max_memory_allocated = reset_peak_memory_stats
+
+
+def mem_get_info(device: DeviceLike = None) -> tuple[int, int]:
+    """Return the device's free and total bytes."""
+    set_device(device)
+    return _XLAC.available_memory(), _XLAC.memory_info()[2]
 
 
 def empty_cache() -> None:
