@@ -97,7 +97,11 @@ def compile_module(text: str) -> Compiled:
     chlo.register_dialect(context)
     options = xla_client.CompileOptions()
     toolkit = str(_folder_of("nvidia.cu13"))  # For ptxas and libdevice.
-    options.env_option_overrides = [("xla_allow_excess_precision", False), ("xla_gpu_cuda_data_dir", toolkit)]
+    options.env_option_overrides = [
+        ("xla_gpu_enable_triton_gemm", False),
+        ("xla_allow_excess_precision", False),
+        ("xla_gpu_cuda_data_dir", toolkit),
+    ]
     module = ir.Module.parse(text, context)
     program = _device().client.compile(module, xla_client.DeviceList((_device(),)), options)
     memory = program.get_compiled_memory_stats()

@@ -191,7 +191,7 @@ def compare(op, dtype, case, actual, expected):
     def compute_exact():
         return next(iter(on_cpu(case.form, op, case.sample, widen=dtype)), None)
 
-    if op.name in ties.DIM_ARGUMENTS:
+    if ties.may_differ(op, case.form, case.sample):
         actual, expected = (ties.canonical(op, case.form, case.sample, side) for side in (actual, expected))
         torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
     else:

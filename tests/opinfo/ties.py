@@ -6,6 +6,13 @@ from tests.opinfo import forms
 
 # The position of `dim` after the first argument, and its default.
 DIM_ARGUMENTS = {"kthvalue": (1, -1), "mode": (0, -1), "msort": (0, 0), "topk": (1, -1)}
+DIM_ARGUMENTS |= dict.fromkeys(["sort", "argsort"], (0, -1))
+
+
+def may_differ(op, form, sample):
+    if op.name in ("sort", "argsort"):
+        return not sample.kwargs.get("stable") and form is not forms.gradients
+    return op.name in DIM_ARGUMENTS
 
 
 def dim_of(op, sample):
@@ -31,4 +38,6 @@ def canonical(op, form, sample, result):
     results = [y.cpu() for y in forms.tensors(result)]
     if form is forms.gradients:
         return summed_over_ties(x, dim, *results)
+    if op.name == "argsort":
+        return selection(x, dim, None, *results)[1:]
     return selection(x, dim, *results) if len(results) == 2 else results

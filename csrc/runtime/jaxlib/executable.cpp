@@ -34,7 +34,8 @@ CompileOptions cpu_options(const Placement& placement) {
 }
 
 CompileOptions cuda_options(const Placement& placement, bool deterministic) {
-  CompileOptions options;
+  // Only cuBLAS's products take their bias before rounding, and are padded to sizes that suit the tensor cores.
+  CompileOptions options{{"xla_gpu_enable_triton_gemm", false}};
   if (deterministic) options["xla_gpu_exclude_nondeterministic_ops"] = true;
   // Otherwise each process waits for the others to compile the same module, and a replica's graphs are its own.
   if (!placement.partitioned) options["xla_gpu_shard_autotuning"] = false;
