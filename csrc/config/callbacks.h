@@ -34,6 +34,7 @@ struct ClientConfig {
   std::map<std::string, std::variant<bool, int64_t, double, std::string, std::vector<int64_t>>> plugin_options;
   /// This process's place in its job. The rest matters only if `size` is above 1.
   int64_t rank = 0, size = 1, timeout_seconds = 0;
+  bool uses_coordinator = true;
   std::string host, coordinator_host, coordinator_address, threads;
 };
 

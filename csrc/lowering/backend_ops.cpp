@@ -1,4 +1,6 @@
 // Internal ops of the backend, which have no ATen counterpart.
+#include <ranges>
+
 #include "lowering/lowering.h"
 #include "stablehlo/custom_call.h"
 
@@ -13,11 +15,14 @@ LOWER("lazuli::optimization_barrier", [](const Values& values) {
   return Function::current().emit("stablehlo.optimization_barrier", values, types_of(values));
 });
 
-// The layouts of the operands, then of the results, are joined in one list, if there are any.
+// The layouts of the operands, then of the results, are joined in one list, if there are any. The names and values
+// of the frontend attributes are joined by NUL.
 LOWER("lazuli::custom_call",
       [](const Values& operands, const Values& like_results, std::string_view target, bool has_side_effect,
-         std::string_view config, int64_t api_version, const std::optional<Ints>& layouts) {
+         std::string_view config, int64_t api_version, const std::optional<Ints>& layouts, std::string_view frontend) {
         CustomCall call{std::string(target), api_version, config.empty() ? "" : quote(config), has_side_effect};
+        for (auto text : std::views::split(frontend, '\0'))
+          call.frontend_attributes.emplace_back(text.begin(), text.end());
         int64_t next = 0;
         auto layout_of = [&](V x) {
           next += x.rank();

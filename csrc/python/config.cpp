@@ -26,6 +26,7 @@ ClientConfig to_client_config(const py::object& given) {
   copy("rank", config.rank);
   copy("size", config.size);
   copy("timeout_seconds", config.timeout_seconds);
+  copy("uses_coordinator", config.uses_coordinator);
   copy("host", config.host);
   copy("coordinator_host", config.coordinator_host);
   copy("coordinator_address", config.coordinator_address);

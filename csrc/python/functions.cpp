@@ -28,10 +28,10 @@ graph::Attribute to_attribute(py::handle value) {
 }
 
 Tensors call_composite(const Capture& capture, const std::string& name, int64_t version, const py::dict& attributes,
-                       const Tensors& arguments, const Tensors& outputs, const Tensors& operands) {
+                       bool narrow, const Tensors& arguments, const Tensors& outputs, const Tensors& operands) {
   Attributes converted;
   for (auto [key, value] : attributes) converted.emplace_back(key.cast<std::string>(), to_attribute(value));
-  return record_composite(capture, name, version, converted, arguments, outputs, operands);
+  return record_composite(capture, name, version, converted, narrow, arguments, outputs, operands);
 }
 
 // All that decides how an op is recorded, besides its arguments. `_src/replay/recording.py` names them.

@@ -111,8 +111,13 @@ void bind_text(py::module_& m) {
     return graph::emit_to_run(graph, std::vector<bool>(graph.instructions.size()), *settings(), false).text;
   });
   m.def("stablehlo_bytecode", [](Which tensors) {
-    return py::bytes(runtime::portable_bytecode(Printable(tensors).stablehlo(graph::Purpose::Export)));
+    return py::bytes(
+        runtime::portable_bytecode(runtime::portable_text(Printable(tensors).stablehlo(graph::Purpose::Export))));
   });
+  m.def("_xla_get_default_device", [] { return "xla:0"; });
+  m.def("_xla_sync_multi",
+        [](const Tensors& tensors, const py::args& /*devices*/, const py::kwargs& /*how*/) { materialize(tensors); });
+  m.def("_set_ir_debug", [](bool on) { change_settings([&](Settings& edited) { edited.source_locations = on; }); });
   m.def("_xla_get_tensor_id", [](const at::Tensor& tensor) {
     check_on_device({tensor});
     return reinterpret_cast<intptr_t>(tensor.storage().data());

@@ -62,6 +62,8 @@ class Executable {
 
 /// Conversions of a StableHLO module. They do not start the client.
 std::string pretty_text(const std::string& stablehlo);
+/// With each CHLO op spelled in StableHLO.
+std::string portable_text(const std::string& stablehlo);
 std::string generic_text(const std::string& stablehlo);
 std::string hlo_text(const std::string& stablehlo);
 std::string portable_bytecode(const std::string& stablehlo);

@@ -31,6 +31,10 @@ Values custom_call(const CustomCall& call, const Values& operands, const Types& 
                       join(call.result_layouts, layout), ']');
   }
   if (!call.aliases.empty()) attributes += ", output_operand_aliases = [" + join(call.aliases, alias) + ']';
+  if (const std::vector<std::string>& texts = call.frontend_attributes; !texts.empty()) {
+    auto entry = [&](int64_t i) { return quote(texts.at(2 * i)) + " = " + quote(texts.at(2 * i + 1)); };
+    attributes += ", mhlo.frontend_attributes = {" + join(range(0, std::ssize(texts) / 2), entry) + '}';
+  }
   return Function::current().emit("stablehlo.custom_call", operands, results, attributes);
 }
 

@@ -15,6 +15,8 @@ struct CustomCall {
   std::vector<Ints> operand_layouts{}, result_layouts{};
   /// Pairs of a result and the operand that it overwrites. XLA copies an operand first if anything else still needs it.
   std::vector<std::pair<size_t, size_t>> aliases{};
+  /// Names and their values, in turn.
+  std::vector<std::string> frontend_attributes{};
 };
 
 std::vector<Ints> row_major_layouts(const Types& types);

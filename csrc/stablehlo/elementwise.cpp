@@ -1,5 +1,7 @@
 #include "stablehlo/elementwise.h"
 
+#include <torch/headeronly/util/Float8_e4m3fn.h>
+
 #include <limits>
 
 #include "stablehlo/movement.h"
@@ -91,9 +93,10 @@ Value convert(const Value& x, DType dtype) {
   if (is_low_precision(dtype) && x.dtype() != DType::F32 && (byte_size(x.dtype()) >= 4 || dtype == DType::F8E4M3)) {
     return convert(convert(x, DType::F32), dtype);
   }
-  constexpr double kGreatestF8E4M3 = 448;  // It has no infinity. Eager saturates, where XLA gives NaN.
-  return emit("stablehlo.convert", {dtype == DType::F8E4M3 ? clamp(x, -kGreatestF8E4M3, kGreatestF8E4M3) : x},
-              {dtype, x.shape()});
+  // This dtype has no infinity. Past its range, XLA and older versions of eager give NaN, and newer ones saturate.
+  constexpr float kGreatestF8E4M3 = 448;
+  bool saturates = dtype == DType::F8E4M3 && c10::Float8_e4m3fn(2 * kGreatestF8E4M3) == kGreatestF8E4M3;
+  return emit("stablehlo.convert", {saturates ? clamp(x, -kGreatestF8E4M3, kGreatestF8E4M3) : x}, {dtype, x.shape()});
 }
 
 Value bitcast(const Value& x, DType dtype) {

@@ -28,8 +28,9 @@ from torch_xla._src.composites.kernels import (
     register_kernel,
     verify_kernels,
 )
+from torch_xla._src.composites.marking import mark_composites
 from torch_xla._src.composites.op_list import get_composites, set_composites
-from torch_xla._src.composites.user_defined import composite, mark_composites
+from torch_xla._src.composites.user_defined import composite
 from torch_xla._src.diagnostics.composite_usage import composite_report
 from torch_xla._src.replay.replayer import ReplayWarning
 from torch_xla._src.replay.tracing import UnreplayableError

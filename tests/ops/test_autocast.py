@@ -24,7 +24,8 @@ def cuda_lists():
     header = (Path(torch.__file__).parent / "include/ATen/autocast_mode.h").read_text()
     lists = header[header.index("#define AT_FORALL_LOWER_PRECISION_FP") :]
     names = [".".join(filter(None, match)) for match in re.findall(r"^  _\((\w+)(?:, (\w+))?\)", lists, re.MULTILINE)]
-    return names + re.findall(r'"(norm\.\w+)"', lists)
+    names += re.findall(r'"(norm\.\w+)"', lists)
+    return [name for name in names if not re.search("dimname|\\.names_", name, re.IGNORECASE)]  # No named tensors.
 
 
 class Index(tuple):
@@ -109,6 +110,7 @@ def result_dtypes(device, name, low, dtypes):
 CUDA_ONLY = {"_thnn_fused_lstm_cell", "_thnn_fused_gru_cell", "_scaled_dot_product_flash_attention"}
 # Fake tensors cannot run these without a GPU, so each answers as an op on the same list does.
 SAME_LIST = {"lstm_cell": "mm", "gru_cell": "mm", "grid_sampler": "atan2"}
+SAME_LIST |= dict.fromkeys(["_convolution", "_convolution.deprecated"], "convolution")
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -61,3 +61,34 @@ def test_a_missing_plugin_gets_the_install_command():
         pytest.skip("the plugin is installed")
     result = run_python("import torch; torch.ones(1).to('xla')", check=False, PJRT_DEVICE="TPU")
     assert "pip install '.[tpu]'" in result.stderr
+
+
+def test_launch_calls_a_device_plugins_hooks(plugin, tmp_path):
+    script = tmp_path / "job.py"
+    script.write_text(
+        f"""
+import torch, torch_xla, torch_xla.runtime as xr
+from torch_xla.experimental import plugins
+
+class Acme(plugins.DevicePlugin):
+    configured = None
+    def library_path(self): return {str(plugin)!r}
+    def physical_chip_count(self): return 2
+    def host_index(self): return 7
+    def requires_xla_coordinator(self): return False
+    def configure_single_process(self): self.configured = "alone"
+    def configure_multiprocess(self, local_rank, local_world_size): self.configured = local_rank, local_world_size
+
+def main(index):
+    assert torch.ones(2).to("xla").sum().item() == 2
+    print(f"{{plugins.default().configured}} {{xr.host_index()}} {{xr.local_process_count()}}\\n", end="", flush=True)
+
+plugins.register_plugin("acme", Acme())
+if __name__ == "__main__":
+    torch_xla.launch(main)
+    torch_xla.launch(main, debug_single_process=True)
+"""
+    )
+    source = f"import subprocess, sys; subprocess.run([sys.executable, {str(script)!r}], check=True)"
+    lines = run_python(source, PJRT_DEVICE="ACME").stdout.splitlines()
+    assert {"(0, 2) 7 2", "(1, 2) 7 2", "alone 7 1"} <= set(lines)

@@ -52,12 +52,13 @@ at::Tensor tensor_for(const Edge& edge, const std::string& capture) {
 }  // namespace
 
 Tensors record_composite(const Capture& capture, const std::string& name, int64_t version, const Attributes& attributes,
-                         const Tensors& arguments, const Tensors& outputs, const Tensors& operands) {
+                         bool narrow_attributes, const Tensors& arguments, const Tensors& outputs,
+                         const Tensors& operands) {
   static auto& memo = *new Memo<OpPlan>;
   graph::Body body = capture.body(arguments, outputs);
   Key key = key_of_body(body, operands, outputs);
   key.add_text(name);
-  key.add(version);
+  key.add({version, narrow_attributes});
   for (const auto& [attribute, value] : attributes) {
     key.add_text(attribute);
     key.add_text(graph::to_mlir(value));
@@ -66,6 +67,7 @@ Tensors record_composite(const Capture& capture, const std::string& name, int64_
     std::shared_ptr<OpPlan> made = plan_of_body(name, body, operands, outputs);
     made->composite = name;
     made->version = version;
+    made->narrow_attributes = narrow_attributes;
     made->always_composite = true;
     describe_arguments(*made, attributes);
     return made;

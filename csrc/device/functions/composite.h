@@ -9,7 +9,8 @@ using Attributes = std::vector<std::pair<std::string, graph::Attribute>>;
 
 /// Records one composite on `operands`. Its decomposition is what the capture holds from `arguments` to `outputs`.
 Tensors record_composite(const Capture& capture, const std::string& name, int64_t version, const Attributes& attributes,
-                         const Tensors& arguments, const Tensors& outputs, const Tensors& operands);
+                         bool narrow_attributes, const Tensors& arguments, const Tensors& outputs,
+                         const Tensors& operands);
 
 /// Cuts the outputs' autograd graph where it leads to tensors from outside the capture that are not `arguments`. For
 /// each, it returns a leaf that receives the gradient inside, and a tensor that passes a gradient on outside.

@@ -29,7 +29,7 @@ std::pair<std::string, std::vector<std::optional<at::Tensor>>> export_module(con
     inputs.push_back(array);
   }
   graph::Purpose purpose = inline_composites ? graph::Purpose::ExportInlined : graph::Purpose::Export;
-  return {runtime::pretty_text(graph::emit_portable(*body.graph, inputs, types, purpose)), others};
+  return {runtime::portable_text(graph::emit_portable(*body.graph, inputs, types, purpose)), others};
 }
 
 ForeignProgram::ForeignProgram(const std::string& module, const Tensors& like_results)

@@ -35,6 +35,19 @@ Attribute attribute_of(const Number& number) {
   return number.real.real();
 }
 
+std::string to_narrow_mlir(const Attribute& value) {
+  auto single = [](double real) { return hlo::float_literal(static_cast<float>(real), DType::F32); };
+  auto dense = [](const auto& items, auto spell, const char* type) {
+    return str("dense<", items.empty() ? "" : '[' + join(items, spell) + ']', "> : tensor<", items.size(), 'x', type,
+               '>');
+  };
+  if (const auto* real = std::get_if<double>(&value)) return single(*real) + " : f32";
+  if (const auto* reals = std::get_if<std::vector<double>>(&value)) return dense(*reals, single, "f32");
+  if (const auto* integers = std::get_if<hlo::Ints>(&value))
+    return dense(*integers, [](int64_t i) { return str(i); }, "i64");
+  return to_mlir(value);
+}
+
 std::string attributes_of(const Signature& signature, const Slots& operands) {
   std::vector<std::string> entries;
   std::vector<std::string> absent;
@@ -44,7 +57,8 @@ std::string attributes_of(const Signature& signature, const Slots& operands) {
       value = attribute_of(*operands[argument.operands[0]].number);
     }
     if (!std::holds_alternative<std::monostate>(value))
-      entries.push_back(quote(argument.name) + " = " + to_mlir(value));
+      entries.push_back(quote(argument.name) + " = " +
+                        (signature.narrow_attributes ? to_narrow_mlir(value) : to_mlir(value)));
     if (argument.kind == Argument::Kind::Tensor && argument.operands[0] < 0) absent.push_back(argument.name);
   }
   if (!absent.empty()) entries.push_back("absent_operands = [" + join(absent, quote) + ']');
@@ -191,7 +205,9 @@ Slots Emitter::emit_instruction(const Signature& signature, const Slots& operand
 }
 
 Slots Emitter::emit_op(const Signature& signature, const Slots& operands, std::span<const char> used) {
-  if (in_kernel_) return emit_definition(signature, operands);
+  // A kernel that emits may name composites of its own, and may use the op that it replaces.
+  if (in_kernel_)
+    return signature.always_composite ? emit_composite(signature, operands) : emit_definition(signature, operands);
   interface.options.deterministic |= signature.deterministic;
   std::optional<Slots> results;
   for (const Kernel* kernel :

@@ -89,6 +89,8 @@ struct Signature {
   int64_t version = 1;
   /// A user's composite, which does not depend on the composite list.
   bool always_composite = false;
+  /// Its attributes have the types that vendors' compilers match: a float is `f32`, and a list of numbers `dense`.
+  bool narrow_attributes = false;
   /// A function under `torch.compile`, and a step under `torch_xla.compile(replay=True)`.
   bool compile_requested = false, replayed = false;
   /// PyTorch's flags at the call: whether its float32 products may be TF32, and `use_deterministic_algorithms`.

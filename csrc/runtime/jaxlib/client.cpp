@@ -119,7 +119,7 @@ bool jaxlib_is_at_least(int major, int minor) {
 
 Client::Client(ClientConfig configuration) : config(std::move(configuration)) {
   check_room_to_start();
-  coordinator = config.size == 1 ? py::none() : connect(config);
+  coordinator = config.size == 1 || !config.uses_coordinator ? py::none() : connect(config);
   client = config.platform == "CPU" ? make_cpu_client(*this) : make_plugin_client(*this);
   py::module_::import("ml_dtypes");  // Teaches NumPy the names of the low-precision types.
   all_devices = client.attr("devices")();

@@ -20,10 +20,26 @@ py::object parse(const std::string& stablehlo) {
   return ir.attr("Module").attr("parse")(stablehlo, context);
 }
 
+void run_passes(const py::object& module, const std::string& passes) {
+  jaxlib("mlir.passmanager")
+      .attr("PassManager")
+      .attr("parse")("builtin.module(" + passes + ')', module.attr("context"))
+      .attr("run")(module.attr("operation"));
+}
+
 }  // namespace
 
 std::string pretty_text(const std::string& stablehlo) {
   return with_python("print a graph", [&] { return std::string(py::str(parse(stablehlo))); });
+}
+
+std::string portable_text(const std::string& stablehlo) {
+  return with_python("export a graph", [&] {
+    py::object module = parse(stablehlo);
+    jaxlib("mlir.dialects.stablehlo").attr("register_stablehlo_passes")();
+    run_passes(module, "func.func(chlo-legalize-to-stablehlo, shape-legalize-to-stablehlo)");
+    return std::string(py::str(module));
+  });
 }
 
 std::string generic_text(const std::string& stablehlo) {
@@ -55,10 +71,7 @@ std::string portable_bytecode(const std::string& stablehlo) {
 hlo::Shardings propagate_shardings(const std::string& stablehlo) {
   return with_python("propagate shardings", [&] {
     py::object module = parse(stablehlo);
-    jaxlib("mlir.passmanager")
-        .attr("PassManager")
-        .attr("parse")("builtin.module(sdy-import-pipeline, sdy-user-priority-propagate)", module.attr("context"))
-        .attr("run")(module.attr("operation"));
+    run_passes(module, "sdy-import-pipeline, sdy-user-priority-propagate");
     py::object main = jaxlib("mlir.ir").attr("SymbolTable")(module.attr("operation"))["main"];
     py::object attributes = main.attr("attributes");
     hlo::Shardings shardings;

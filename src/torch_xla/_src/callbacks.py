@@ -32,7 +32,8 @@ def _client_config(version: str) -> SimpleNamespace:
     config.warn_of_ignored_variables()
     world.is_spmd()  # Applies XLA_USE_SPMD.
     joined, platform = peers.join(), _XLAC.device_type()
-    plugin_path, plugin_options = ("", {}) if platform == "CPU" else plugins.find(platform)
+    plugins.configure_process()
+    plugin_path = "" if platform == "CPU" else plugins.library_path()
     return SimpleNamespace(
         platform=platform,
         version=version,
@@ -41,7 +42,8 @@ def _client_config(version: str) -> SimpleNamespace:
         block_cache=config.BLOCK_CACHE.get(),
         plugin_path=plugin_path,
         plugin_extension=plugins.extension_for(plugin_path),
-        plugin_options=plugins.gpu_options(platform) | plugin_options,
+        plugin_options=plugins.gpu_options(platform) | dict(plugins.default().client_create_options() or {}),
+        uses_coordinator=bool(plugins.default().requires_xla_coordinator()),
         rank=world.process_index(),
         size=world.process_count(),
         timeout_seconds=config.PEER_TIMEOUT.get(),

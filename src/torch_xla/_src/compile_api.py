@@ -1,7 +1,7 @@
 """`torch_xla.compile`: a compiled region, and with `replay`, a replayer inside it."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import overload
 
 from torch_xla import _XLAC
@@ -13,7 +13,10 @@ from torch_xla._src.runtime.compiled_region import (
     is_eager_mode,
     variants_of,
 )
+from torch_xla._src.runtime.policy import set_custom_compile_options
 from torch_xla._src.util import P, R
+
+_Options = Mapping[str, bool | int | float | str] | None
 
 # An earlier release pickled all of these under one path.
 __all__ = ["CompiledRegion", "compile", "eager_mode", "eager_mode_context", "is_eager_mode", "step"]
@@ -35,6 +38,7 @@ def compile(
     name: str | None = ...,
     max_different_graphs: int | None = ...,
     replay: bool = ...,
+    custom_compile_options: _Options = ...,
 ) -> Callable[P, R]: ...
 @overload
 def compile(
@@ -43,6 +47,7 @@ def compile(
     name: str | None = ...,
     max_different_graphs: int | None = ...,
     replay: bool = ...,
+    custom_compile_options: _Options = ...,
 ) -> CompiledRegion: ...
 def compile(
     f: Callable[P, R] | None = None,
@@ -50,6 +55,7 @@ def compile(
     name: str | None = None,
     max_different_graphs: int | None = None,
     replay: bool = False,
+    custom_compile_options: _Options = None,
 ) -> Callable[P, R] | CompiledRegion:
     """Run a function, or a `with` block, as a graph of its own: sync before and after it, and record lazily inside.
 
@@ -62,11 +68,15 @@ def compile(
     With `replay`, the function is recorded, usually at its second call, and later calls run none of its Python code.
     It is recorded anew, with a `ReplayWarning`, when a shape, a flag or another value that it uses has changed. What a
     replay could not repeat, such as a host read, is an `UnreplayableError`. Results are detached.
+
+    `custom_compile_options` goes to `set_custom_compile_options`, and so holds for all later graphs.
     """
     if f is not None and not callable(f):
         raise TypeError(f"torch_xla.compile expected a function, but got {f!r}")
     if max_different_graphs is not None and (type(max_different_graphs) is not int or max_different_graphs < 1):
         raise ValueError(f"max_different_graphs should be a positive integer, but got {max_different_graphs!r}")
+    if custom_compile_options is not None:
+        set_custom_compile_options(custom_compile_options)
     region = (_ReplayedRegion if replay else CompiledRegion)(bool(full_graph), name, max_different_graphs, not replay)
     if f is None:
         return region

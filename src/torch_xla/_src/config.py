@@ -85,6 +85,7 @@ DISK_CACHE_READ_ONLY = _flag("XLA_PERSISTENT_CACHE_READ_ONLY", "Load from the di
 DISK_CACHE_MAX_MIB = _count("XLA_PERSISTENT_CACHE_MAX_MIB", 2048, "The disk cache's size limit")
 PLATFORM = _text("PJRT_DEVICE", "CPU", "The platform")
 PLUGIN_PATH = _text("PJRT_LIBRARY_PATH", "", "The platform's PJRT plugin")
+TPU_LIBRARY = _text("TPU_LIBRARY_PATH", "", "The TPU's plugin; by default libtpu's")
 CPU_DEVICES = _count("CPU_NUM_DEVICES", 1, "The devices of a process on the CPU platform")
 BLOCK_CACHE = _flag("XLA_CPU_BLOCK_CACHE", "Patch jaxlib's allocator to reuse large blocks", default=True)
 GPU_DEVICES = _count("GPU_NUM_DEVICES", 0, "The processes that `launch` starts on CUDA; by default one for each GPU")

@@ -25,6 +25,26 @@ from torch_xla._src.runtime.world import is_master_ordinal as is_master_ordinal
 _Device = torch.device | str
 
 
+def get_ordinal(defval: int = 0) -> int:
+    """Return `runtime.global_ordinal()`."""
+    return runtime.global_ordinal()
+
+
+def xrt_world_size(defval: int = 1) -> int:
+    """Return `runtime.world_size()`."""
+    return runtime.world_size()
+
+
+def is_xla_tensor(tensor: torch.Tensor) -> bool:
+    """Return whether the tensor is on the xla device."""
+    return tensor.device.type == "xla"
+
+
+def xla_real_devices(devices: Sequence[_Device] | None = None) -> list[str]:
+    """Return the hardware behind these devices, by default all, as in "CPU:0"."""
+    return [torch_xla.real_devices()[resolve(device).index] for device in devices or torch_xla.devices()]
+
+
 def xla_device(n: int | None = None, devkind: str | None = None) -> torch.device:
     """Return device `n`, by default the current one."""
     if devkind is not None and devkind.upper() != runtime.device_type():

@@ -1,6 +1,6 @@
 """A custom call by name, for a compiler or plugin that implements it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -21,12 +21,15 @@ def stablehlo_custom_call(
     has_side_effect: bool = False,
     backend_config: str = "",
     api_version: int = 0,
+    frontend_attributes: Mapping[str, str] | None = None,
     operand_layouts: Sequence[Sequence[int]] | None = None,
     result_layouts: Sequence[Sequence[int]] | None = None,
 ) -> Tensor | list[Tensor]:
     """Emit `stablehlo.custom_call @call_target` on xla tensors. It has no gradient.
 
     `api_version` 4 is XLA's FFI, which takes no `backend_config` text. A call whose results are unused is dropped.
+    `frontend_attributes` become `mhlo.frontend_attributes`.
+
     A layout lists a tensor's dimensions from minor to major. If one of the two lists is given, the other's tensors are
     row-major; with neither, the compiler chooses.
     """
@@ -35,12 +38,22 @@ def stablehlo_custom_call(
             f"stablehlo_custom_call expected operands, and a dtype for each output shape, but got "
             f"{len(args)} operands, {len(output_shapes)} shapes and {len(output_dtypes)} dtypes"
         )
+    texts = [text for entry in (frontend_attributes or {}).items() for text in entry]
+    if not all(isinstance(text, str) and "\0" not in text for text in texts) or "" in texts[::2]:
+        raise ValueError(f"stablehlo_custom_call expected named strings as attributes, but got {frontend_attributes}")
     like = [args[0].new_empty(shape, dtype=dtype) for shape, dtype in zip(output_shapes, output_dtypes, strict=True)]
     layouts = None
     if operand_layouts is not None or result_layouts is not None:
         layouts = _joined("operand_layouts", operand_layouts, args) + _joined("result_layouts", result_layouts, like)
     results: list[Tensor] = torch.ops.lazuli.custom_call(
-        [arg.detach() for arg in args], like, call_target, has_side_effect, backend_config, api_version, layouts
+        [arg.detach() for arg in args],
+        like,
+        call_target,
+        has_side_effect,
+        backend_config,
+        api_version,
+        layouts,
+        "\0".join(texts),
     )
     return results[0] if len(results) == 1 else results
 
@@ -48,6 +61,6 @@ def stablehlo_custom_call(
 _library = torch.library.Library("lazuli", "FRAGMENT")
 _library.define(
     "custom_call(Tensor[] args, Tensor[] like_results, str call_target, bool has_side_effect, str backend_config, "
-    "int api_version, int[]? layouts=None) -> Tensor[]"
+    "int api_version, int[]? layouts=None, str frontend_attributes='') -> Tensor[]"
 )
 _library.impl("custom_call", lambda args, like, *_: [torch.empty_like(each) for each in like], "Meta")

@@ -15,9 +15,7 @@ def replicas_to_start() -> int:
     """Return how many processes `launch` starts: one for each of the host's devices, or 1 inside a job or SPMD."""
     if world.process_count() > 1 or world.is_spmd():
         return 1
-    if _XLAC.device_type() == "CUDA":
-        return config.GPU_DEVICES.get() or max(plugins.cuda_device_count(), 1)
-    return config.CPU_DEVICES.get() if _XLAC.device_type() == "CPU" else 1
+    return config.CPU_DEVICES.get() if _XLAC.device_type() == "CPU" else plugins.default().physical_chip_count()
 
 
 def _run_replica(
@@ -30,6 +28,7 @@ def _run_replica(
         rank.set(index)
         size.set(count)
     torch.set_num_threads(threads)
+    plugins.configure_process()
     fn(index, *args)
     if _XLAC.runtime_started():
         replica_ops.finish()
@@ -45,6 +44,8 @@ def start(
 ) -> object:
     """Call `fn(index, *args)` in `count` new processes with a device each, or for a count of 1 in this one."""
     if count == 1:
+        if world.process_count() == 1 and not _XLAC.runtime_started():
+            plugins.default().configure_single_process()
         fn(world.global_ordinal(), *args)
         return None
     if start_method == "fork" and _XLAC.runtime_started():
@@ -65,6 +66,7 @@ def launch(
     It calls `fn` in this process with one device, under SPMD, and under `torchrun`, where `index` is the local rank.
     """
     if config.TORCHRUN_ID.is_set():
+        plugins.configure_process()
         fn(world.local_rank(), *args)
     else:
         start(fn, args, 1 if debug_single_process else replicas_to_start(), start_method)

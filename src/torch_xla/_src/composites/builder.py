@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, fx
 from torch.utils import _pytree as pytree
 
+from torch_xla import _XLAC
 from torch_xla._src.capture.context import can_record, isolated
 from torch_xla._src.composites import markers
 from torch_xla._src.composites.attributes import check_attributes, check_name
@@ -16,7 +17,8 @@ from torch_xla._src.composites.call import CompositeCall
 class StableHLOCompositeBuilder:
     """One occurrence of the composite `name`: the ops between `mark_inputs` and `mark_outputs`.
 
-    Each method is called once, and returns tensors that the caller must use in place of its arguments.
+    Each method is called once, and returns tensors that the caller must use in place of its arguments. The body may
+    write to a marked input that needs no gradient. As in PyTorch/XLA, floats are `f32`, and lists of numbers `dense`.
     """
 
     def __init__(self, name: str, attr: Mapping[str, object] | None = None, *, version: int = 1) -> None:
@@ -25,6 +27,7 @@ class StableHLOCompositeBuilder:
         self._version = version
         self._expected = "mark_inputs"
         self._operands: list[Tensor] = []
+        self._inputs: list[Tensor] = []  # Copies of the placeholders, which the body may write.
         self._call: CompositeCall | None = None
         self._mark: str | None = None
         self._cleanup = contextlib.ExitStack()
@@ -38,7 +41,8 @@ class StableHLOCompositeBuilder:
             marked = torch.ops.lazuli.mark_inputs.default(marked, self._mark)
         elif can_record(tensors):
             self._operands, self._call = marked, CompositeCall(self.name, self._version, self.attr)
-            marked = self._call.arguments = self._call.placeholders(tensors)
+            self._call.arguments, self._call.narrow_attributes = self._call.placeholders(tensors), True
+            marked = self._inputs = [each if each.requires_grad else each.clone() for each in self._call.arguments]
             self._cleanup.enter_context(isolated())
         return marked[0] if len(marked) == 1 else tuple(marked)
 
@@ -50,9 +54,21 @@ class StableHLOCompositeBuilder:
         if self._mark is not None:
             marked = torch.ops.lazuli.mark_outputs.default(marked, self._mark)
         elif self._call is not None:
-            marked = self._call.finish(self._operands, tensors)
-            self._operands, self._call = [], None
+            marked = self._finish(self._call, marked)[: len(tensors)]
+            self._operands, self._inputs, self._call = [], [], None
         return marked[0] if len(marked) == 1 else tuple(marked)
+
+    def _finish(self, call: CompositeCall, outputs: list[Tensor]) -> list[Tensor]:
+        """An input that the body has written is among the results, last if it is no output, and is written outside."""
+        written = []
+        for operand, given, now in zip(self._operands, call.arguments, self._inputs, strict=True):
+            if not _XLAC.same_content(given, now):
+                outputs += [] if any(each is now for each in outputs) else [now]
+                written.append((operand, next(i for i, each in enumerate(outputs) if each is now)))
+        results = call.finish(self._operands, outputs)
+        for operand, index in written:
+            results[index] = operand.copy_(results[index])
+        return results
 
     def _check(self, method: str, tensors: tuple[object, ...], then: str) -> None:
         if self._expected != method:

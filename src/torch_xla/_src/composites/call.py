@@ -17,6 +17,8 @@ from torch_xla._src.util import gradients_of
 
 Backward = Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor | None]]
 
+names_recorded: set[str] = set()
+
 
 def is_differentiable(tensor: Tensor) -> bool:
     """Return whether the tensor's dtype has gradients."""
@@ -34,6 +36,7 @@ class CompositeCall:
         # (leaf inside the body, outer tensor) for each tensor that the body closes over and that needs a gradient.
         self.closed_over: list[tuple[Tensor, Tensor]] | None = None
         self.backward: Backward | None = None
+        self.narrow_attributes = False
 
     def placeholders(self, operands: Sequence[Tensor]) -> list[Tensor]:
         """Return a placeholder for each operand."""
@@ -61,12 +64,14 @@ class CompositeCall:
 
     def record(self, operands: Sequence[Tensor]) -> list[Tensor]:
         """Record the composite's node."""
-        return self.capture.call(self.name, self.version, self.attributes, self.arguments, self.outputs, list(operands))
+        names_recorded.add(self.name)
+        description = self.name, self.version, self.attributes, self.narrow_attributes
+        return self.capture.call(*description, self.arguments, self.outputs, list(operands))
 
     def differentiate(self, grads: Sequence[Tensor], operands: Sequence[Tensor]) -> list[Tensor | None]:
         """Record the backward composite. Return the gradients of the operands, then of the closed-over tensors."""
         backward = CompositeCall(f"{self.name}_backward", self.version, self.attributes, self.capture)
-        backward.closed_over = self.closed_over
+        backward.closed_over, backward.narrow_attributes = self.closed_over, self.narrow_attributes
         self.capture.set_open(True)
         incoming = backward.placeholders(grads)
         backward.arguments = [*incoming, *self.arguments]

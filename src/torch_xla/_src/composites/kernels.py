@@ -1,10 +1,13 @@
 """Kernels, which replace composites when a graph is compiled."""
 
+import atexit
 import ctypes
+import difflib
 import functools
 import importlib.util
 import os
 import re
+import warnings
 from collections.abc import Callable
 
 import torch
@@ -12,6 +15,7 @@ import torch
 from torch_xla import _XLAC
 from torch_xla._src import config
 from torch_xla._src.composites import op_list
+from torch_xla._src.composites.call import names_recorded
 from torch_xla._src.config import Undo
 
 _TERMS = r"(\.\.\.)?[A-Za-z_]*(,(\.\.\.)?[A-Za-z_]*)*"
@@ -30,6 +34,12 @@ def _accepts_on_cuda(
         raise RuntimeError(f"the Python kernel for {name} gets CUDA tensors, so it needs a CUDA build of torch")
     torch.cuda.init()
     return when is None or when(*operands, **attributes)
+
+
+def _warn_if_never_seen(name: str) -> None:
+    if name not in (known := names_recorded | _XLAC.composite_names()):
+        nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
+        warnings.warn(f"{name!r} has a kernel, but no such composite occurred. Did you mean {nearest!r}?", stacklevel=4)
 
 
 def register_kernel(
@@ -76,7 +86,15 @@ def register_kernel(
         return _checked_rule(split(*operands, **attributes) if callable(split) else split)
 
     token = _XLAC.add_kernel(name, platform.upper(), fn, when, rule, bool(emits))
-    return Undo(lambda: _XLAC.remove_kernel(token))
+    warn = functools.partial(_warn_if_never_seen, name)
+    atexit.register(warn)
+
+    def remove() -> None:
+        _XLAC.remove_kernel(token)
+        atexit.unregister(warn)
+        warn()
+
+    return Undo(remove)
 
 
 def ffi_include_dir() -> str:

@@ -28,10 +28,15 @@ def define_ops() -> None:
         torch.library.register_autograd(f"lazuli::{name}", lambda ctx, grads: (grads, None), lib=_library)
 
 
+def is_exporting() -> bool:
+    """Under torch 2.11's Dynamo, `torch.compiler.is_exporting()` is true for `torch.compile` too."""
+    return torch.compiler._is_exporting_flag
+
+
 def wanted(tensors: Sequence[Tensor]) -> bool:
     """Return whether a composite of these operands is being traced into a graph, and so needs markers."""
     on_xla = any(tensor.device.type == "xla" for tensor in tensors)
-    return torch.compiler.is_exporting() or (torch.compiler.is_dynamo_compiling() and on_xla)
+    return is_exporting() or (torch.compiler.is_dynamo_compiling() and on_xla)
 
 
 def encode(name: str, version: int, attributes: Attributes) -> str:

@@ -1,9 +1,9 @@
-"""Composites that users define: a function, or every module of a class."""
+"""Composites that users define: a function."""
 
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
 import torch
@@ -12,14 +12,13 @@ from torch.utils import _pytree as pytree
 
 from torch_xla import _XLAC
 from torch_xla._src.capture.context import can_record, capturing
-from torch_xla._src.capture.parameter_overrides import overriding_parameters
 from torch_xla._src.composites import markers
 from torch_xla._src.composites.attributes import Attributes, check_attributes, check_name
 from torch_xla._src.composites.call import Backward, CompositeCall, is_differentiable
-from torch_xla._src.util import ModuleT, P, R
+from torch_xla._src.util import P, R
 
 
-def _flatten(tree: R) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], R]]:
+def flatten_tensors(tree: R) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], R]]:
     """Return the tensors in a nest of containers, and a function that rebuilds it with other tensors."""
     leaves, structure = pytree.tree_flatten(tree)
 
@@ -30,7 +29,7 @@ def _flatten(tree: R) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], R]]:
     return [leaf for leaf in leaves if isinstance(leaf, Tensor)], rebuild
 
 
-def _run(
+def run_composite(
     name: str,
     version: int,
     attributes: Callable[[], Attributes],
@@ -38,12 +37,13 @@ def _run(
     operands: list[Tensor],
     backward: Callable[[], Backward] | None = None,
 ) -> R:
-    if backward is not None and torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():
+    """Return `body(operands)`, as one composite where that can be recorded."""
+    if backward is not None and torch.compiler.is_dynamo_compiling() and not markers.is_exporting():
         # A marker op cannot carry the user's backward, so Dynamo breaks its graph at this composite.
-        return cast(R, torch.compiler.disable(_run)(name, version, attributes, body, operands, backward))
+        return cast(R, torch.compiler.disable(run_composite)(name, version, attributes, body, operands, backward))
     if markers.wanted(operands):
         mark = markers.encode(name, version, attributes())
-        outputs, rebuild = _flatten(body(torch.ops.lazuli.mark_inputs.default(operands, mark)))
+        outputs, rebuild = flatten_tensors(body(torch.ops.lazuli.mark_inputs.default(operands, mark)))
         return rebuild(torch.ops.lazuli.mark_outputs.default(outputs, mark))
     if not can_record(operands):
         return body(operands)
@@ -57,7 +57,7 @@ def _run(
     call.backward = backward() if backward is not None else None
     try:
         with capturing(call.capture), torch.set_grad_enabled(torch.is_grad_enabled() and backward is None):
-            outputs, rebuild = _flatten(body(call.arguments))
+            outputs, rebuild = flatten_tensors(body(call.arguments))
         if not outputs:
             raise TypeError(f"{name} should return at least one tensor")
         return rebuild(call.finish(operands, outputs))
@@ -125,7 +125,7 @@ def composite(
         def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
             bound = signature.bind(*args, **kwargs)
             bound.apply_defaults()
-            operands, rebuild = _flatten((bound.args, bound.kwargs))
+            operands, rebuild = flatten_tensors((bound.args, bound.kwargs))
 
             def attributes() -> Attributes:
                 return check_attributes(name, dict(_non_tensors(bound)))
@@ -135,7 +135,7 @@ def composite(
                 return function(*inner_args, **inner_kwargs)
 
             own = None if backward is None else lambda: _with_forward_state(name, backward, attributes())
-            return _run(name, version, attributes, body, operands, own)
+            return run_composite(name, version, attributes, body, operands, own)
 
         return wrapper
 
@@ -154,73 +154,5 @@ def _non_tensors(bound: Any) -> Iterator[tuple[str, object]]:
         parameter = bound.signature.parameters[key]
         for each_key, each in value.items() if parameter.kind is parameter.VAR_KEYWORD else [(key, value)]:
             is_empty_rest = parameter.kind is parameter.VAR_POSITIONAL and not each
-            if not (is_empty_rest or isinstance(each, nn.Module) or _flatten(each)[0]):
+            if not (is_empty_rest or isinstance(each, nn.Module) or flatten_tensors(each)[0]):
                 yield each_key, each
-
-
-class _MarkedForward:
-    """Replaces a module's `forward`. Unlike a closure, it lets the module be copied and pickled."""
-
-    def __init__(self, module: nn.Module, name: str) -> None:
-        self.module, self.name = module, name
-
-    @property
-    def __wrapped__(self) -> Callable[..., object]:
-        forward: Callable[..., object] = type(self.module).forward.__get__(self.module)
-        return forward
-
-    def __call__(self, *args: object, **kwargs: object) -> object:
-        inputs, rebuild = _flatten((args, kwargs))
-        places = [
-            (owner._parameters, key, parameter)
-            for owner in self.module.modules()
-            for key, parameter in owner._parameters.items()
-            if parameter is not None
-        ]
-        parameters = list(dict.fromkeys(parameter for _, _, parameter in places))
-
-        def body(tensors: Sequence[Tensor]) -> object:
-            replacements: dict[Tensor, Any] = dict(zip(parameters, tensors[len(inputs) :], strict=True))
-            inner_args, inner_kwargs = rebuild(tensors[: len(inputs)])
-            if not torch.compiler.is_compiling():
-                replaced = any(old is not new for old, new in replacements.items())
-                owners = [owner for owner in self.module.modules() if replaced and owner._parameters]
-                with overriding_parameters(owners, replacements):
-                    return self.__wrapped__(*inner_args, **inner_kwargs)
-            try:  # Dynamo and `torch.export` can trace only plain assignments.
-                for table, key, parameter in places:
-                    table[key] = replacements[parameter]
-                return self.__wrapped__(*inner_args, **inner_kwargs)
-            finally:
-                for table, key, parameter in places:
-                    table[key] = parameter
-
-        return _run(self.name, 1, lambda: self._attributes(kwargs), body, [*inputs, *parameters])
-
-    def _attributes(self, kwargs: Mapping[str, object]) -> Attributes:
-        fields = {key: value for key, value in vars(self.module).items() if key[0] != "_" and key != "training"}
-        attributes: Attributes = {}
-        for key, value in {**fields, **kwargs}.items():
-            with contextlib.suppress(ValueError):
-                attributes |= check_attributes(self.name, {key: value}) if value is not None else {}
-        return attributes
-
-
-def mark_composites(model: ModuleT, names: Mapping[type[nn.Module], str]) -> ModuleT:
-    """Make each call of a module of these classes in `model` one composite, and return `model`.
-
-    The operands are the call's tensors, then the module's parameters. The attributes are the module's public numbers,
-    strings, booleans and lists of them, and such keyword arguments of the call. The state dict does not change.
-    """
-    for kind, name in names.items():
-        if not (isinstance(kind, type) and issubclass(kind, nn.Module)):
-            raise TypeError(f"mark_composites expected module classes as keys, but got {kind!r}")
-        check_name(name)
-    for module in model.modules():
-        found = next((names[kind] for kind in type(module).__mro__ if kind in names), None)
-        if found is None:
-            continue
-        if not isinstance(vars(module).get("forward"), _MarkedForward | None):
-            raise ValueError(f"cannot mark a {type(module).__name__} as {found}: its `forward` has been replaced")
-        module.forward = _MarkedForward(module, found)
-    return model

@@ -1,6 +1,7 @@
 """Export to StableHLO: a model, or a whole training step."""
 
 import os
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -116,6 +117,8 @@ def exported_program_to_stablehlo(
     """Convert the result of `torch.export.export`, for the shapes of its example inputs."""
     if not isinstance(exported_model, ExportedProgram):
         raise TypeError(f"expected the result of torch.export.export, but got a {type(exported_model).__name__}")
+    if exported_model.range_constraints:
+        warnings.warn("the export fixes each dynamic dimension at its size in the example inputs", stacklevel=2)
     options = options or StableHLOExportOptions()
     args, kwargs = exported_model.example_inputs or ((), {})
     example = (options.override_tracing_arguments or args, dict(options.override_tracing_kwargs or kwargs))

@@ -27,9 +27,9 @@ def local_rank() -> int:
     return local if process_count() > 1 and (local := config.LOCAL_RANK.get()) >= 0 else rank
 
 
-def host_index() -> int:
-    """Return this host's index."""
-    return config.GROUP_RANK.get() if process_count() > 1 else 0
+def local_process_count() -> int:
+    """Return the number of processes on this host."""
+    return (config.LOCAL_WORLD_SIZE.get() or process_count()) if process_count() > 1 else 1
 
 
 def is_master_ordinal(local: bool = True) -> bool:
