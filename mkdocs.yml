@@ -25,6 +25,7 @@ nav:
       - Tutorial: tutorial.md
       - GPUs: gpu.md
       - Export and other hardware: export.md
+      - For accelerator makers: vendors.md
   - Reference:
       - API: api.md
       - Performance: performance.md

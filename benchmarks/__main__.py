@@ -3,8 +3,8 @@
 The backend `xla` compiles at once; `xla-never` interprets, and `xla-auto` is timed once it has chosen to compile.
 Each backend has its own process. After four warm-up steps they are timed in short, interleaved bursts, so that a change
 in the machine's load affects all equally. A time is valid only if the fourth step's losses agree and no op
-fell back to a CPU kernel. `xla-replay` is under `torch_xla.compile(replay=True)`. With PJRT_DEVICE=CUDA, the peers run
-on CUDA too, and all backends warm up at the same time.
+fell back to a CPU kernel. `xla-replay` is `xla-auto` under `torch_xla.compile(replay=True)`. With PJRT_DEVICE=CUDA, the
+peers run on CUDA too, and all backends warm up at the same time.
 """
 
 import argparse

@@ -86,7 +86,7 @@ class ConvolutionOps {
 LOWER("convolution _convolution", [](V x, V weight, const OptionalValue& bias, const Ints& stride, const Ints& padding,
                                      const Ints& dilation, bool transposed, const Ints&, int64_t groups) {
   ConvolutionOps ops(weight, stride, padding, dilation, groups);
-  Type type{bias && widen_for_bias ? opmath_dtype(x.dtype()) : x.dtype(), result_type().shape};
+  Type type{bias && for_cpu ? opmath_dtype(x.dtype()) : x.dtype(), result_type().shape};
   Value y = transposed ? ops.image(x, type) : ops.features(x, type);
   return bias ? y + broadcast_in_dim(convert(*bias, y.dtype()), type.shape, {1}) : y;
 });

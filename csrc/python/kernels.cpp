@@ -103,7 +103,8 @@ graph::Replacement record_kernel(const std::string& name, const Function& functi
   return replacement;
 }
 
-// `run` is a function or the name of a custom call. Returns the id for `remove_kernel`.
+// `run` is a function, or the name of a custom call, or with `emits` of a composite. Returns the id for
+// `remove_kernel`.
 uint64_t add_kernel(const std::string& composite, const std::string& platform, const py::object& run, py::object when,
                     py::object split, bool emits) {
   std::string name = "the kernel for " + composite;
@@ -125,8 +126,8 @@ uint64_t add_kernel(const std::string& composite, const std::string& platform, c
   };
   graph::KernelPtr kernel = adapt_kernel({accepts, execute, rule}, Threads::OfAten);
   if (py::isinstance<py::str>(run)) {
-    auto call = [target = run.cast<std::string>()](const graph::Signature&) {
-      return graph::Replacement{.target = target};
+    auto call = [emits, target = run.cast<std::string>()](const graph::Signature&) {
+      return emits ? graph::Replacement{.composite = target} : graph::Replacement{.target = target};
     };
     kernel = std::make_shared<CompiledKernel>(call, kernel);
   } else if (emits) {

@@ -1,5 +1,7 @@
 #include "stablehlo/reduce.h"
 
+#include <algorithm>
+
 #include "stablehlo/elementwise.h"
 #include "stablehlo/movement.h"
 #include "stablehlo/shardy.h"
@@ -28,6 +30,20 @@ Value fold(std::string_view op, const Value& x, const Value& initial, const Ints
   return reduce({x}, {initial}, dims, reducer, keepdim)[0];
 }
 
+// XLA's CPU compiler adds up blocks of 32 along each dimension in one loop, so the error of a sum grows with its rank.
+// Each stage keeps a block to 1,024 terms. Stages start from opposite zeros, or XLA would merge them again.
+Value sum_in_stages(const Value& x, Ints dims, bool keepdim, double zero) {
+  constexpr int64_t kBlock = 32;
+  std::ranges::sort(dims);
+  auto rest = dims.begin();
+  for (int64_t terms = 1; rest != dims.end(); ++rest) {
+    terms *= std::min(x.size(*rest), kBlock);
+    if (terms > kBlock * kBlock) break;
+  }
+  Value partial = rest == dims.end() ? x : sum_in_stages(x, Ints(rest, dims.end()), keepdim, -zero);
+  return fold("stablehlo.add", partial, constant(x.dtype(), zero), Ints(dims.begin(), rest), keepdim);
+}
+
 }  // namespace
 
 Values reduce(const Values& operands, const Values& initial, const Ints& dims, const Reducer& reducer, bool keepdim) {
@@ -39,6 +55,7 @@ Values reduce(const Values& operands, const Values& initial, const Ints& dims, c
 }
 
 Value sum(const Value& x, const Ints& dims, bool keepdim) {
+  if (for_cpu && is_floating(x.dtype())) return sum_in_stages(x, dims, keepdim, 0.0);
   return fold(x.dtype() == DType::Bool ? "stablehlo.or" : "stablehlo.add", x, constant(x.dtype(), 0), dims, keepdim);
 }
 Value prod(const Value& x, const Ints& dims, bool keepdim) {

@@ -31,10 +31,10 @@ Values reduce_window(const Values& operands, const Values& initial, Window windo
 inline thread_local std::string dot_precision = "DEFAULT";
 inline std::string precision_for(DType dtype) { return real_dtype(dtype) == DType::F32 ? dot_precision : "DEFAULT"; }
 
-/// Whether this thread's low-precision convolutions and Linears give their bias a float32 product. On an accelerator
-/// that would upcast a convolution's operands, and would keep a Linear's bias out of the vendor's GEMM, which adds it
-/// before rounding anyway. Printed modules have an accelerator's form.
-inline thread_local bool widen_for_bias = true;
+/// Whether this thread emits for the CPU's compiler. Printed modules have an accelerator's form. For the CPU, sums are
+/// split, and low-precision convolutions and Linears give their bias a float32 product. On an accelerator that would
+/// upcast a convolution's operands, and keep a Linear's bias out of the vendor's GEMM, which adds it before rounding.
+inline thread_local bool for_cpu = true;
 
 struct DotDims {
   Ints contracting, batch{};

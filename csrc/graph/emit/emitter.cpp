@@ -117,7 +117,7 @@ Emitter::Emitter(const Settings& settings, Purpose purpose, const Propagated* pr
     : settings_(settings), purpose_(purpose), propagated_(propagated) {
   interface.options.custom = settings.compile_options;
   hlo::partitioning = purpose == Purpose::Probe || propagated != nullptr;
-  hlo::widen_for_bias = purpose != Purpose::Print && runtime::device_type() == "CPU";
+  hlo::for_cpu = purpose != Purpose::Print && runtime::device_type() == "CPU";
 }
 
 // On a CPU all three are float32, and XLA's default on an accelerator is less.
@@ -210,8 +210,10 @@ Slots Emitter::emit_op(const Signature& signature, const Slots& operands, std::s
     return signature.always_composite ? emit_composite(signature, operands) : emit_definition(signature, operands);
   interface.options.deterministic |= signature.deterministic;
   std::optional<Slots> results;
-  for (const Kernel* kernel :
-       purpose_ == Purpose::Run ? kernels_for(settings_, signature) : std::vector<const Kernel*>()) {
+  std::vector<const Kernel*> kernels;
+  if (purpose_ == Purpose::Run) kernels = kernels_for(settings_, signature);
+  if (purpose_ == Purpose::Export) kernels = export_kernels_for(settings_, signature);
+  for (const Kernel* kernel : kernels) {
     results = propagated_ != nullptr ? emit_kernel_on_shards(*kernel, signature, operands)
                                      : emit_kernel(*kernel, signature, operands);
     if (results) break;

@@ -96,6 +96,13 @@ std::optional<Slots> Emitter::emit_kernel(const Kernel& kernel, const Signature&
 Slots Emitter::emit_replacement(const Kernel& kernel, const Signature& signature, const Slots& operands,
                                 Replacement replacement) {
   if (!replacement.target.empty()) return emit_named_call(replacement.target, signature, operands);
+  if (!replacement.composite.empty()) {
+    Signature renamed = signature;
+    renamed.composite = replacement.composite;
+    renamed.narrow_attributes = true;
+    auto inside = set_temporarily(in_kernel_, true);
+    return emit_composite(renamed, operands);
+  }
   if (!replacement.function) {
     Signature redefined = signature;
     redefined.definition = replacement.definition;

@@ -70,8 +70,8 @@ struct Module {
 Module emit_to_run(const Graph& graph, const std::vector<bool>& dynamic_offsets, const Settings& settings,
                    bool partitioned);
 
-/// A module for people and for export: no kernels, checks or donation, and numbers as constants. The arguments are
-/// the inputs that are not numbers, in order.
+/// A module for people and for export: no checks, donation or platform's kernels, and numbers as constants. The
+/// arguments are the inputs that are not numbers, in order.
 std::string emit_portable(const Graph& graph, std::span<const ArrayPtr> inputs, const std::vector<Type>& input_types,
                           Purpose purpose);
 

@@ -15,8 +15,17 @@ std::map<std::pair<std::string, std::string>, KernelPtr>& builtin_kernels() {
   return *instance;
 }
 
-bool applies(const UserKernel& kernel, const Signature& signature) {
-  return signature.aten && kernel.composite == signature.composite && kernel.platform == runtime::device_type();
+bool applies(const UserKernel& kernel, const Signature& signature, const std::string& platform) {
+  return signature.aten && kernel.composite == signature.composite && kernel.platform == platform;
+}
+
+std::vector<const Kernel*> user_kernels(const Settings& settings, const Signature& signature,
+                                        const std::string& platform) {
+  std::vector<const Kernel*> found;
+  for (auto entry = settings.kernels.rbegin(); entry != settings.kernels.rend(); ++entry) {
+    if (applies(*entry, signature, platform)) found.push_back(entry->kernel.get());
+  }
+  return found;
 }
 
 const Kernel* builtin_kernel_for(const Settings& settings, const Signature& signature) {
@@ -31,7 +40,8 @@ void add_effect(const Settings& settings, const Graph& graph, std::set<uint64_t>
     if (is_composite(settings, signature)) effect += hlo::str('c', settings.verify_kernels);
     if (builtin_kernel_for(settings, signature) != nullptr) effect += hlo::str('b', settings.verify_kernels);
     for (const UserKernel& kernel : settings.kernels) {
-      if (applies(kernel, signature)) effect += hlo::str('k', kernel.id, settings.verify_kernels);
+      if (applies(kernel, signature, runtime::device_type()))
+        effect += hlo::str('k', kernel.id, settings.verify_kernels);
     }
     if (signature.has_products) effect += settings.matmul_precision;
     effect += ';';
@@ -75,12 +85,13 @@ bool is_composite(const Settings& settings, const Signature& signature) {
 }
 
 std::vector<const Kernel*> kernels_for(const Settings& settings, const Signature& signature) {
-  std::vector<const Kernel*> found;
-  for (auto entry = settings.kernels.rbegin(); entry != settings.kernels.rend(); ++entry) {
-    if (applies(*entry, signature)) found.push_back(entry->kernel.get());
-  }
+  std::vector<const Kernel*> found = user_kernels(settings, signature, runtime::device_type());
   if (const Kernel* builtin = builtin_kernel_for(settings, signature)) found.push_back(builtin);
   return found;
+}
+
+std::vector<const Kernel*> export_kernels_for(const Settings& settings, const Signature& signature) {
+  return user_kernels(settings, signature, "EXPORT");
 }
 
 std::string effect_on(const Settings& settings, const Graph& graph) {

@@ -23,6 +23,8 @@ struct Replacement {
   std::string target{};
   Definition definition{};
   std::vector<Number> constants{};
+  /// Or else the op stays a composite, under this name.
+  std::string composite{};
   /// For a function: pairs of a result and the operand that it overwrites, in order. Both have the same strides.
   std::vector<std::pair<size_t, size_t>> overwrites{};
 };
@@ -51,6 +53,8 @@ std::string span_name(const Signature& signature);
 bool is_composite(const Settings& settings, const Signature& signature);
 /// The kernels to try for this signature on the current platform: the users', newest first, then the built-in one.
 std::vector<const Kernel*> kernels_for(const Settings& settings, const Signature& signature);
+/// Those that users have registered for exports, newest first.
+std::vector<const Kernel*> export_kernels_for(const Settings& settings, const Signature& signature);
 /// Equal for settings under which this graph is compiled to the same program.
 std::string effect_on(const Settings& settings, const Graph& graph);
 

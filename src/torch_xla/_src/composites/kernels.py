@@ -15,6 +15,7 @@ import torch
 from torch_xla import _XLAC
 from torch_xla._src import config
 from torch_xla._src.composites import op_list
+from torch_xla._src.composites.attributes import check_name
 from torch_xla._src.composites.call import names_recorded
 from torch_xla._src.config import Undo
 
@@ -55,7 +56,8 @@ def register_kernel(
     `fn` takes the operands by position and the attributes as keywords, and returns the results. It gets CPU tensors, or
     on the platform "cuda" CUDA tensors. With `emits`, on any platform, it gets xla tensors when a graph is compiled,
     and the ops that it records become the StableHLO. `fn` may also be the name of a custom call: one from
-    `load_ffi_kernel`, or one that the platform's PJRT plugin implements.
+    `load_ffi_kernel`, or one that the platform's PJRT plugin implements. With `emits`, a name is the composite's new
+    name, and its attributes get a builder's types. Kernels of the platform "export" apply in exports.
 
     `when` is called like `fn` at compile time, on tensors without data, and declines by returning false. The newest
     kernel that accepts wins.
@@ -68,8 +70,10 @@ def register_kernel(
         raise TypeError(f"register_kernel expected a function or the name of a custom call, but got {fn!r}")
     if not (when is None or callable(when)):
         raise TypeError(f"register_kernel expected a function for `when`, but got {when!r}")
-    if emits and not callable(fn):
-        raise TypeError(f"register_kernel expected a function for a kernel that emits, but got {fn!r}")
+    if emits and isinstance(fn, str):
+        check_name(fn)
+        if split is not None:
+            raise ValueError(f"register_kernel expected no `split` for a new name, but got {split!r}")
     runs_in_python = callable(fn) and not emits
     if runs_in_python and platform.upper() not in ("CPU", "CUDA"):
         raise NotImplementedError(f"a Python kernel runs only on the platforms 'cpu' and 'cuda', but got {platform!r}")

@@ -1,0 +1,82 @@
+"""The maps for vendors' compilers give the text that those match, with eager's values."""
+
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import torch_xla
+from tests.helpers import composite_names, to_cpu
+from torch_xla.experimental import vendors
+from torch_xla.stablehlo import exported_program_to_stablehlo
+
+
+class Block(nn.Module):
+    def __init__(self, **attention):
+        super().__init__()
+        self.norm, self.attention = nn.RMSNorm(8, eps=0.25), attention
+
+    def forward(self, q, k, v, mask=None):
+        return F.gelu(self.norm(F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True, **self.attention)))
+
+
+def heads():
+    return torch.randn(2, 4, 5, 8), torch.randn(2, 2, 5, 8), torch.randn(2, 2, 5, 8)
+
+
+def line_of(name, text):
+    return re.search(rf'stablehlo.composite "{name}".*', text)[0]
+
+
+@pytest.mark.parametrize("attention", [{}, {"is_causal": True, "scale": 0.1}], ids=str)
+def test_tenstorrents_training_ops(attention):
+    block, inputs = Block(**attention), heads()
+
+    def gradients(device):
+        leaves = [each.detach().to(device).requires_grad_() for each in inputs]
+        return torch.autograd.grad(block.to(device)(*leaves).square().sum(), leaves)
+
+    expected = gradients("cpu")
+    with vendors.tenstorrent("cpu"), torch_xla.verify_kernels():
+        actual, text = gradients("xla"), torch_xla._XLAC.pending_module()
+    torch.testing.assert_close(to_cpu(actual), expected)
+    q, kv, tiles = "tensor<2x4x5x8xf32>", "tensor<2x2x5x8xf32>", "tensor<2x4x5x32xf32>"
+    assert f"({q}, {kv}, {kv}) -> ({q}, {tiles})" in line_of("tenstorrent.sdpa_fw", text)
+    assert f"({q}, {q}, {q}, {kv}, {kv}, {tiles}) -> ({q}, {kv}, {kv})" in line_of("tenstorrent.sdpa_bw", text)
+    assert re.search(rf'mask_type"? = {int(bool(attention))} : i64', line_of("tenstorrent.sdpa_bw", text))
+    assert re.search(r'epsilon"? = \S+ : f32', line_of("tenstorrent.rms_norm", text))
+    assert "tenstorrent.gelu" in composite_names(text)
+
+
+def test_a_call_that_tenstorrent_cannot_take_stays_ours():
+    with vendors.tenstorrent("export"):
+        exported = exported_program_to_stablehlo(torch.export.export(Block(), (*heads(), torch.randn(5, 5))))
+    names = composite_names(exported.get_stablehlo_text())
+    assert sorted(names) == ["composite.scaled_dot_product_attention", "tenstorrent.gelu", "tenstorrent.rms_norm"]
+
+
+@pytest.mark.parametrize("mask", ["none", "causal", "boolean", "additive"])
+def test_literts_ops_in_an_export(mask):
+    masks = {"boolean": [torch.eye(5).bool() | (torch.rand(2, 1, 5, 5) > 0.5)], "additive": [torch.randn(5, 5)]}
+    block, inputs = Block(is_causal=mask == "causal", scale=0.5), (*heads(), *masks.get(mask, []))
+    program = torch.export.export(block, inputs)
+    with vendors.litert():
+        exported = exported_program_to_stablehlo(program)
+    torch.testing.assert_close(exported(*inputs), block(*inputs))
+    attention = line_of("odml.scaled_dot_product_attention", exported.get_stablehlo_text())
+    assert "{scale = 5.000000e-01 : f32}" in attention
+    assert re.search(r"\(tensor<2x5x4x8xf32>, (tensor<2x5x2x8xf32>, ){2}tensor<\dx1x5x5xf32>\)", attention)
+    assert "{epsilon = 2.500000e-01 : f32}" in line_of("odml.rms_norm", exported.get_stablehlo_text())
+    assert "odml." not in exported_program_to_stablehlo(program).get_stablehlo_text()
+
+
+def test_a_name_alone_renames_a_composite_and_keeps_its_decomposition():
+    x = torch.randn(3, 4)
+    with torch_xla.register_kernel("composite.layer_norm", "acme.norm", emits=True):
+        y = F.layer_norm(x.to("xla"), (4,), eps=0.25)
+        assert re.search(r'eps"? = \S+ : f32', line_of("acme.norm", torch_xla._XLAC.pending_module()))
+    torch.testing.assert_close(y.cpu(), F.layer_norm(x, (4,), eps=0.25))
+    with pytest.raises(ValueError, match="should have a namespace"):
+        torch_xla.register_kernel("composite.layer_norm", "norm", emits=True)
