@@ -147,6 +147,18 @@ def test_nan_and_inf_survive_simplification(name, dtype):
     check(SIMPLIFIABLE[name], x, equal_nan=True)
 
 
+def test_zero_over_zero_is_nan_when_one_condition_selects_both():
+    def ratio(x, counts):
+        zero = x.new_zeros(())
+        return torch.where(counts, x.amin(), zero) / torch.where(counts, x.new_ones(()), zero) * 0.7
+
+    def loss(x, target):
+        return F.cross_entropy(x.amin().reshape(1, 1, 1), target, ignore_index=0).reshape(1, 1, 1) * 0.7
+
+    check(ratio, torch.randn(3), torch.tensor(False), **EXACT)
+    check(loss, torch.randn(3), torch.tensor([[0]]), **EXACT)
+
+
 def test_an_export_is_compiled_with_the_same_safeguards():
     def function(a, b):
         h = a + 1

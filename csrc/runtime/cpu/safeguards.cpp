@@ -4,6 +4,7 @@
 #include <array>
 #include <map>
 #include <ranges>
+#include <set>
 #include <vector>
 
 #include "stablehlo/type.h"
@@ -46,6 +47,12 @@ class Line {
     Text found = between(types, "tensor<", ">");
     return found.find('<') == Text::npos ? found : Text(found.data(), found.size() + 1);  // Complex types nest.
   }
+  Text second_operand() const { return between(text, ", ", ",)"); }
+  /// What follows the equals sign, with another second operand.
+  std::string definition_with(Text second) const {
+    auto start = static_cast<size_t>(second_operand().data() - text.data());
+    return str(text.substr(0, start), second, text.substr(start + second_operand().size())).substr(result.size() + 3);
+  }
   Text result_type() const { return between(text.substr(text.find(" -> ")), "tensor<", ">"); }
 
   size_t indent;
@@ -82,8 +89,13 @@ class Pass {
     }
     if (!line.text.starts_with('}') && !line.text.starts_with('^')) blocks_.back().latest_op = line.op;
 
+    bool repeats_constant = line.op == "broadcast_in_dim" && constants_.contains(between(line.text, "(", ")"));
+    constants_.erase(line.result);  // Each function numbers its values anew.
+    if (line.op == "constant" || repeats_constant) constants_.insert(line.result);
+
     if (blocks_.back().takes_barriers && line.op == "dynamic_update_slice") {
-      add_with_update_apart(line);
+      std::string update = barrier(line.second_operand(), line.type(1));
+      output += str(line.result, " = ", line.definition_with(update), '\n');
     } else if (blocks_.back().takes_barriers && must_be_hidden(line)) {
       add_hidden(line);
     } else {
@@ -114,25 +126,27 @@ class Pass {
     return define(str("stablehlo.optimization_barrier ", value, " : tensor<", type, '>'));
   }
 
-  void add_hidden(const Line& line) {
-    Text type = line.result_type();
+  // The definition of a value that equals this one, and of which the compiler knows nothing.
+  std::string hidden(Text value, Text type) {
     Text element = element_type(type);
     std::string& zero = blocks_.back().negative_zeros[element];
     if (zero.empty()) zero = barrier(define(str("stablehlo.constant dense<-0.0> : tensor<", element, '>')), element);
     std::string zeros =
         define(str("stablehlo.broadcast_in_dim ", zero, ", dims = [] : (tensor<", element, ">) -> tensor<", type, '>'));
-    std::string value = define(std::string(line.text.substr(line.result.size() + 3)));
-    Text location = line.text.substr(std::min(line.text.find(" loc("), line.text.size()));
-    output += str(line.result, " = stablehlo.add ", value, ", ", zeros, " : tensor<", type, '>', location, '\n');
+    return str("stablehlo.add ", value, ", ", zeros, " : tensor<", type, '>');
   }
 
-  void add_with_update_apart(const Line& line) {
-    Text update = between(line.text, ", ", ",)");
-    size_t start = update.data() - line.text.data();
-    std::string apart = barrier(update, line.type(1));
-    output += str(line.text.substr(0, start), apart, line.text.substr(start + update.size()), '\n');
+  void add_hidden(const Line& line) {
+    Text type = line.result_type();
+    std::string definition(line.text.substr(line.result.size() + 3));
+    if (line.op == "divide" && !constants_.contains(line.second_operand())) {
+      definition = line.definition_with(define(hidden(line.second_operand(), type)));
+    }
+    std::string sum = hidden(define(definition), type);
+    output += str(line.result, " = ", sum, line.text.substr(std::min(line.text.find(" loc("), line.text.size())), '\n');
   }
 
+  std::set<Text> constants_;
   std::vector<Block> blocks_{{0, true}};
   int64_t names_ = 0;
 };

@@ -1,13 +1,14 @@
-// XLA's CPU compiler changes values in three ways that no option turns off. This pass over a module prevents them. It
+// XLA's CPU compiler changes values in four ways that no option turns off. This pass over a module prevents them. It
 // works on the text, just before the compile, so that exports get it too and printed graphs stay plain.
 //
 // - LLVM contracts a multiply and an add into an FMA, and may do so for one use of a product and not for another.
 // - The algebraic simplifier rewrites pairs of ops, such as `log(exp(x))` and `x * mask`, and so drops NaN and inf.
+// - LLVM makes 0 / 0 zero where one condition selects both zeros, as in a mean loss whose targets are all ignored.
 // - An in-place `dynamic_update_slice` may be fused with the ops that make its update, which then read their output.
 //
 // Against the first two, the result of each op that starts such a pair has -0.0 added, from behind an optimization
-// barrier. That changes no value, and an FMA with it is just the rounded product. Against the third, the update goes
-// through a barrier.
+// barrier. That changes no value, and an FMA with it is just the rounded product. Against the third, so has a divisor
+// that is no constant. Against the fourth, the update goes through a barrier.
 #pragma once
 
 #include <string>

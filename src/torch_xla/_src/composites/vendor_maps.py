@@ -48,7 +48,9 @@ def _tt_takes_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dr
     return mask is None and not dropout_p and q.size(2) == k.size(2) and q.size(0) == k.size(0) and k.shape == v.shape
 
 
-def _tt_settings(q: Tensor, is_causal: bool, scale: float) -> tuple[dict[str, object], float, Callable[[Tensor], Tensor]]:
+def _tt_settings(
+    q: Tensor, is_causal: bool, scale: float
+) -> tuple[dict[str, object], float, Callable[[Tensor], Tensor]]:
     """Return the attributes, their fixed scale, and a function that multiplies by the rest of ours."""
     fixed = 1 / math.sqrt(q.size(-1))
     attributes: dict[str, object] = {"mask_type": int(is_causal), "dropout_probability": 0.0}
