@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.utils.dlpack
 
 
 def to_dlpack(xla_tensor: torch.Tensor) -> Any:
@@ -12,4 +13,4 @@ def to_dlpack(xla_tensor: torch.Tensor) -> Any:
 
 def from_dlpack(ext_tensor: Any) -> torch.Tensor:
     """Return a copy on the xla device of a capsule, or of an object that has `__dlpack__`."""
-    return torch.from_dlpack(ext_tensor).to("xla")
+    return torch.utils.dlpack.from_dlpack(ext_tensor).to("xla")

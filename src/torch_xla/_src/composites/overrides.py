@@ -45,9 +45,9 @@ def _with_globals(function: Any, replacements: Mapping[str, Function]) -> Functi
 
 
 @functools.cache
-def _forward_with(kind: type[nn.Module], changes: tuple[tuple[str, Function, object], ...]) -> Function:
-    table = inspect.unwrap(kind.forward).__globals__
-    return _with_globals(kind.forward, {name: replace(table[name], detail) for name, replace, detail in changes})
+def _forward_with(forward: Function, changes: tuple[tuple[str, Function, object], ...]) -> Function:
+    table = inspect.unwrap(forward).__globals__
+    return _with_globals(forward, {name: replace(table[name], detail) for name, replace, detail in changes})
 
 
 class WithFunctions(Override):
@@ -56,7 +56,7 @@ class WithFunctions(Override):
     def __init__(self, module: nn.Module, changes: tuple[tuple[str, Function, object], ...]) -> None:
         super().__init__(module)
         self.changes = changes
-        self._forward = _forward_with(type(module), changes)
+        self._forward = _forward_with(type(module).forward, changes)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return WithFunctions, (self.module, self.changes)

@@ -92,7 +92,7 @@ def tenstorrent(platform: str = "tt") -> Undo:
     applies in exports.
     """
 
-    def takes_backward(*operands: Tensor, **attributes: Any) -> bool:
+    def takes_backward(*operands: Any, **attributes: Any) -> bool:
         return _tt_takes_attention(*operands[1:5], **attributes)
 
     return _register(

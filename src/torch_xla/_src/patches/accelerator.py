@@ -63,7 +63,7 @@ def answer_for_the_device() -> None:
 
 def _tensor_to_xla(self: Tensor, device: DeviceLike = None, non_blocking: bool = False, **options: Any) -> Tensor:
     """Return the tensor on the xla device."""
-    return self.to(devices.resolve(device), non_blocking=non_blocking, **options)  # type: ignore[no-any-return]
+    return self.to(devices.resolve(device), non_blocking=non_blocking, **options)
 
 
 def _module_to_xla(self: torch.nn.Module, device: DeviceLike = None) -> torch.nn.Module:
@@ -92,7 +92,7 @@ def _can_pin() -> bool:
 
 def add_moves() -> None:
     """The ways to the device that CUDA has. Pinning would raise where PyTorch has no accelerator of its own."""
-    Tensor.xla, torch.nn.Module.xla = _tensor_to_xla, _module_to_xla  # type: ignore[attr-defined, assignment]
+    Tensor.xla, torch.nn.Module.xla = _tensor_to_xla, _module_to_xla  # type: ignore[attr-defined]
     wrap(Tensor, "pin_memory", _pin_memory)
     wrap(Tensor, "is_pinned", _is_pinned)
     wrap(

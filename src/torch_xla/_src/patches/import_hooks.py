@@ -41,7 +41,6 @@ def wrap(owner: object, name: str, wrapper: Callable[..., object]) -> None:
     if (original := getattr(owner, name, None)) is None:
         return
 
-    @functools.wraps(original)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
 
@@ -49,7 +48,7 @@ def wrap(owner: object, name: str, wrapper: Callable[..., object]) -> None:
     frames: Any = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(wrapped.__code__, frames._FrameExecStrategy(skip, skip))
-    setattr(owner, name, wrapped)
+    setattr(owner, name, functools.wraps(original)(wrapped))
 
 
 def wrap_after_import(module: str, name: str, wrapper: Callable[..., object]) -> None:

@@ -178,9 +178,11 @@ class Reachable:
             if isinstance(value, dict):
                 registry = path.endswith(("._modules", "._parameters", "._buffers"))
                 name = f"{path.rpartition('.')[0]}.{key}" if registry else f"{path}[{key!r}]"
-                yield _entry(name, key if registry else variable, value, key)
+                yield _entry(name, str(key) if registry else variable, value, key)
             elif not isinstance(value, tuple) or not is_plain(value[key]):
-                get, put = (functools.partial(each, value, key) for each in (operator.getitem, operator.setitem))
+                items: Any = value
+                get = functools.partial(operator.getitem, items, key)
+                put = functools.partial(operator.setitem, items, key)
                 yield Place(f"{path}[{key}]", variable, get, put)
 
     def _attributes_in(self, path: str, variable: str, value: Any) -> Iterator[Place]:

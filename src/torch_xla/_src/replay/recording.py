@@ -77,7 +77,7 @@ class Guards:
         self._arguments = [(path, Tensor if is_on_device(value) else value) for path, value in arguments]
         value_of = {id(place): value for place, value in zip(places, values, strict=True)}
         self._slots = Reader(place for place in places if is_on_device(value_of[id(place)]))
-        given = [value for _, value in arguments if is_on_device(value)]
+        given: list[Any] = [value for _, value in arguments if is_on_device(value)]
         self.tensors: list[Any] = given + [value_of[id(place)] for place in self._slots.places]
         self._key = _XLAC.layout_key(self.tensors)
         self._described = [_describe(each) for each in self.tensors]

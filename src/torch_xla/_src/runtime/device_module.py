@@ -36,7 +36,7 @@ class Stream(torch.Stream):
     """The device has one stream, on which work runs in order. Each `Stream` is that one."""
 
     def __new__(cls, device: DeviceLike = None, priority: int = 0) -> "Stream":
-        return super().__new__(cls, devices.resolve(device), priority=priority)  # type: ignore[call-arg]
+        return super().__new__(cls, devices.resolve(device), priority=priority)
 
     def __enter__(self) -> "Stream":
         return self
