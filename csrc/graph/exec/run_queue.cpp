@@ -1,6 +1,7 @@
 #include "graph/exec/run_queue.h"
 
 #include <ATen/Parallel.h>
+#include <c10/core/Device.h>
 
 #include <algorithm>
 #include <atomic>
