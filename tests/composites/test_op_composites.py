@@ -18,6 +18,8 @@ DEFAULTS = {
     "group_norm": lambda x, w: F.group_norm(x, 2, w, w),
     "batch_norm": lambda x, w: F.batch_norm(x, None, None, w, w, training=True),
     "rms_norm": lambda x, w: F.rms_norm(x, (4,), w),
+    "rope": lambda x, w: torch.ops.lazuli.rope(x, w.cos(), w.sin()),
+    "swiglu": lambda x, w: torch.ops.lazuli.swiglu(x, x * w),
     "scaled_dot_product_attention": lambda x, w: F.scaled_dot_product_attention(x, x * w, x, is_causal=True),
     "cross_entropy_loss": lambda x, w: F.cross_entropy(x * w, x.detach().argmin(1)),
 }
