@@ -42,7 +42,8 @@ def test_a_default_composite_agrees_with_eager_on_and_off(name, selection):
     with torch_xla.set_composites(selection), torch_xla.builtin_kernels(False):
         results = run(DEFAULTS[name], "xla")
         found = sorted(found.removesuffix("_data") for found in composite_names(stablehlo(*results)))
-    assert found == ([] if selection == "0" else [f"composite.{name}", f"composite.{name}_backward"])
+    nested = ["composite.silu", "composite.silu", "composite.silu_backward"] if name == "swiglu" else []
+    assert found == ([] if selection == "0" else [*nested, f"composite.{name}", f"composite.{name}_backward"])
     torch.testing.assert_close(to_cpu(results), to_cpu(run(DEFAULTS[name], "cpu")), rtol=1e-4, atol=1e-5)
 
 
