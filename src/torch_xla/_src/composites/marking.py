@@ -1,6 +1,7 @@
 """`mark_composites`: makes parts of a model composites, without an edit of its code."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -15,21 +16,17 @@ from torch_xla._src.composites.overrides import Function, Override, WithFunction
 from torch_xla._src.composites.user_defined import composite, flatten_tensors, run_composite
 from torch_xla._src.util import ModuleT
 
-
-def _field_names(module: nn.Module) -> tuple[str, ...]:
-    return tuple(key for key in vars(module) if key[0] != "_" and key not in ("training", "composite_marks", "forward"))
-
-
-# As `torch.compiler.assume_constant_result`, without importing Dynamo. In torch 2.11 it cannot trace a module's `vars`.
-vars(_field_names)["_dynamo_marked_constant"] = True
+_NO_ATTRIBUTES = ("training", "composite_marks")
+_DYNAMO_TRACES_VARS = torch.__version__ >= "2.13"
 
 
 class _MarkedForward(Override):
     inner: Function | None = None  # What runs in place of the class's `forward`.
+    fields: tuple[str, ...] = ()  # The module's when it was marked, for a Dynamo that cannot list them.
 
     def __init__(self, module: nn.Module, name: str, inner: Function | None) -> None:
         super().__init__(module)
-        self.name, self.inner = name, inner
+        self.name, self.inner, self.fields = name, inner, tuple(vars(module))
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         inputs, rebuild = flatten_tensors((args, kwargs))
@@ -52,7 +49,8 @@ class _MarkedForward(Override):
             try:  # Dynamo and `torch.export` can trace only plain assignments.
                 for table, key, parameter in places:
                     table[key] = replacements[parameter]
-                return (self.inner or self.__wrapped__)(*inner_args, **inner_kwargs)
+                forward = self.inner or functools.partial(type(self.module).forward, self.module)
+                return forward(*inner_args, **inner_kwargs)
             finally:
                 for table, key, parameter in places:
                     table[key] = parameter
@@ -60,7 +58,11 @@ class _MarkedForward(Override):
         return run_composite(self.name, 1, lambda: self._attributes(kwargs), body, [*inputs, *parameters])
 
     def _attributes(self, kwargs: Mapping[str, object]) -> Attributes:
-        fields = {key: getattr(self.module, key) for key in _field_names(self.module)}
+        if torch.compiler.is_dynamo_compiling() and not _DYNAMO_TRACES_VARS:
+            items = [(key, getattr(self.module, key)) for key in self.fields if key[0] != "_"]
+        else:
+            items = list(vars(self.module).items())
+        fields = {key: value for key, value in items if key[0] != "_" and key not in _NO_ATTRIBUTES}
         attributes: Attributes = {}
         for key, value in {**fields, **kwargs}.items():
             with contextlib.suppress(ValueError):
