@@ -49,6 +49,7 @@ struct Settings {
   /// Run each program on all the devices, and not on this process's first alone.
   bool spmd = false;
   bool source_locations = false;  // Have each node remember the user's source line.
+  bool constant_numbers = false;  // Compile Python's numbers into programs, so that each new value recompiles.
   bool watch_runs = false;        // Call `Callbacks::before_run`.
   size_t max_cached_programs = 512;
   std::string disk_cache_folder;  // Empty for no disk cache.

@@ -10,7 +10,6 @@ Value matmul(V a, V b) { return dot_general(a, b, {{a.rank() - 1}}, {{0}}); }
 LOWER("mm mv dot", matmul);
 LOWER("bmm", [](V a, V b) { return dot_general(a, b, {{2}, {0}}, {{1}, {0}}); });
 LOWER("vdot", [](V a, V b) { return matmul(conj(a), b); });
-LOWER("_int_mm", [](V a, V b) { return matmul(promote(a), promote(b)); });
 
 bool is_unscaled() {
   constexpr size_t kBetaArgument = 3;

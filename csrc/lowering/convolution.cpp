@@ -15,6 +15,22 @@ struct Convolution {
 Value convolve(V lhs, V rhs, const Type& result, const Convolution& how) {
   const Ints& shape = result.shape;
   if (lhs.numel() == 0 || rhs.numel() == 0) return full(result, 0);
+  // XLA's CPU compiler has groups only in float32 and float16. Otherwise it fills the kernel with zeros, through which
+  // a NaN would reach the other groups.
+  if (for_cpu && how.feature_groups > 1 && lhs.dtype() == DType::BF16) {
+    return convert(convolve(widen(lhs), rhs, {DType::F32, shape}, how), result.dtype);
+  }
+  if (for_cpu && how.feature_groups > 1 && lhs.dtype() == DType::F64) {
+    Convolution single = how;
+    int64_t groups = std::exchange(single.feature_groups, 1);
+    auto convolve_group = [&](int64_t g) {
+      auto part = [&](V x, int64_t dim) {
+        return slice(x, dim, g * x.size(dim) / groups, (g + 1) * x.size(dim) / groups);
+      };
+      return convolve(part(lhs, 1), part(rhs, 0), {result.dtype, replace_at(shape, 1, shape[1] / groups)}, single);
+    };
+    return concatenate(map_vector(range(0, groups), convolve_group), 1);
+  }
   Ints spatial = range(0, lhs.rank() - 2);
   auto layout = [&](std::string_view leading) { return str('[', leading, ", ", list(spatial).substr(1)); };
   std::string padding = join(spatial, [&](int64_t i) {

@@ -17,6 +17,7 @@
 #include <utility>
 
 #include "lowering/registry.h"
+#include "stablehlo/control_flow.h"
 #include "stablehlo/elementwise.h"
 #include "stablehlo/movement.h"
 #include "stablehlo/reduce.h"

@@ -76,6 +76,7 @@ Stencil resize(Method method, int64_t inputs, int64_t outputs, bool align_corner
       add_antialiased_taps(stencil, i, method, centre, step);
     } else {
       double at = rounded(align_corners ? step * i : step * (i + 0.5) - 0.5);
+      if (method == kLinear) at = std::max(at, 0.0);  // The next sample has a weight of 0, which keeps its NaN.
       for (int64_t k : range(1 - radius(method), 1 + radius(method))) {
         stencil.add(i, inside(std::floor(at) + k), kernel(method, std::floor(at) + k - at));
       }

@@ -22,6 +22,7 @@ ClientConfig to_client_config(const py::object& given) {
   copy("block_cache", config.block_cache);
   copy("plugin_path", config.plugin_path);
   copy("plugin_extension", config.plugin_extension);
+  copy("has_64_bit_types", config.has_64_bit_types);
   copy("plugin_options", config.plugin_options);
   copy("rank", config.rank);
   copy("size", config.size);

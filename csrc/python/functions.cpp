@@ -3,6 +3,7 @@
 
 #include "config/settings.h"
 #include "device/functions/composite.h"
+#include "device/functions/control_flow.h"
 #include "device/functions/export.h"
 #include "device/functions/recorded_function.h"
 #include "device/functions/recorded_step.h"
@@ -28,10 +29,11 @@ graph::Attribute to_attribute(py::handle value) {
 }
 
 Tensors call_composite(const Capture& capture, const std::string& name, int64_t version, const py::dict& attributes,
-                       bool narrow, const Tensors& arguments, const Tensors& outputs, const Tensors& operands) {
+                       bool narrow, const Tensors& arguments, const Tensors& outputs, const Tensors& operands,
+                       const std::map<int64_t, int64_t>& new_keys) {
   Attributes converted;
   for (auto [key, value] : attributes) converted.emplace_back(key.cast<std::string>(), to_attribute(value));
-  return record_composite(capture, name, version, converted, narrow, arguments, outputs, operands);
+  return record_composite(capture, name, version, converted, narrow, arguments, outputs, operands, new_keys);
 }
 
 // All that decides how an op is recorded, besides its arguments. `_src/replay/recording.py` names them.
@@ -98,7 +100,16 @@ void bind_functions(py::module_& m) {
       .def("set_open", &Capture::set_open)
       .def("cut_gradients", cut_gradients)
       .def("call", call_composite)
+      .def("control_flow", record_control_flow)
+      .def("residuals", residuals_of)
       .def("export", export_module);
+  using Flow = graph::ControlFlow;
+  py::class_<Flow>(m, "ControlFlow")
+      .def_static("cond", [] { return Flow{Flow::Kind::Cond}; })
+      .def_static("while_loop", [] { return Flow{Flow::Kind::While}; })
+      .def_static("scan", [](size_t carried, int64_t length, bool reverse) {
+        return Flow{Flow::Kind::Scan, {}, carried, length, reverse};
+      });
   py::class_<RecordedFunction>(m, "RecordedFunction")
       .def(py::init<const Capture&, const Tensors&, const Tensors&, std::vector<int64_t>>())
       .def("saved", &RecordedFunction::saved)

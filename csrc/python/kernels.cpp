@@ -39,6 +39,18 @@ void collect_tensors(const std::string& kernel, py::handle returned, std::vector
   tensors.push_back(returned.is_none() ? at::Tensor() : returned.cast<at::Tensor>());
 }
 
+// A kernel may return None for a gradient that is not wanted.
+void store_results(const std::string& kernel, Tensors returned, const KernelCall& call) {
+  std::optional<int> position = call.schema().argumentIndexWithName(graph::kWantedGradients);
+  if (position && call.arguments()[*position].isBoolList()) {
+    c10::List<bool> wanted = call.arguments()[*position].toBoolList();
+    for (size_t i = 0; i < std::min({wanted.size(), returned.size(), call.results().size()}); ++i) {
+      if (!wanted[i] && !returned[i].defined()) returned[i] = call.result(i).new_zeros(call.result(i).sizes());
+    }
+  }
+  copy_results(kernel, returned, call.results());
+}
+
 // A kernel that only XLA can run. `predicate` says which calls it takes, and how they may be split.
 class CompiledKernel final : public graph::Kernel {
  public:
@@ -85,12 +97,12 @@ graph::Replacement record_kernel(const std::string& name, const Function& functi
   Tensors returned;
   {
     py::gil_scoped_acquire gil;
-    collect_tensors(name, call_python(function, {*signature.aten->schema, std::move(arguments), {}}), returned);
+    collect_tensors(name, call_python(function, {*signature.aten->schema, arguments, {}}), returned);
   }
   Tensors results = hlo::map_vector(signature.results, [](const std::optional<Geometry>& result) {
     return result ? make_empty(result->type.shape, result->strides, scalar_type_of(result->type.dtype)) : at::Tensor();
   });
-  copy_results(name, returned, results);
+  store_results(name, returned, {*signature.aten->schema, arguments, results});
   std::erase_if(results, [](const at::Tensor& result) { return !result.defined(); });
 
   graph::Body body = capture.body(operands, results);
@@ -118,7 +130,7 @@ uint64_t add_kernel(const std::string& composite, const std::string& platform, c
     std::vector<at::Tensor> returned;
     py::gil_scoped_acquire gil;
     collect_tensors(name, call_python(function, call), returned);
-    copy_results(name, returned, call.results());
+    store_results(name, returned, call);
   };
   auto rule = [choose = Function(std::make_shared<runtime::PythonObject>(std::move(split)))](const KernelCall& call) {
     py::gil_scoped_acquire gil;

@@ -55,6 +55,18 @@ void materialize(const Tensors& tensors) {
   graph::launch(data, "xm.unlazy()");
 }
 
+// Returns whether the tensor is still the result of an op.
+bool set_op_name_prefix(const at::Tensor& tensor, const std::string& prefix, size_t /*max_call_stack_depth*/) {
+  check_on_device({tensor});
+  ArrayPtr array = read_storage(tensor);
+  std::lock_guard lock(graph::state_mutex());
+  if (!array || !array->node) return false;
+  graph::Source source = array->node->source ? *array->node->source : graph::Source();
+  source.prefix = prefix;
+  array->node->source = std::make_shared<graph::Source>(std::move(source));
+  return true;
+}
+
 void bind_runtime(py::module_& m) {
   m.def("sync", sync);
   m.def("wait", graph::wait);
@@ -80,6 +92,7 @@ void bind_runtime(py::module_& m) {
   m.def("default_generator", [] { return py::reinterpret_steal<py::object>(THPGenerator_Wrap(default_generator())); });
   m.def("get_rng_state", [] { return static_cast<int64_t>(resuming_seed()); });
   m.def("wait_for_compiles", graph::wait_for_compiles);
+  m.def("programs_cached", graph::programs_cached);
   m.def("programs_made", graph::programs_made);
   m.def("block_cache_installed", runtime::block_cache_installed);
 }
@@ -118,6 +131,10 @@ void bind_text(py::module_& m) {
   m.def("_xla_sync_multi",
         [](const Tensors& tensors, const py::args& /*devices*/, const py::kwargs& /*how*/) { materialize(tensors); });
   m.def("_set_ir_debug", [](bool on) { change_settings([&](Settings& edited) { edited.source_locations = on; }); });
+  m.def("_set_xla_custom_op_name_prefix", set_op_name_prefix);
+  m.def("_set_xla_all_numbers_special_scalars",
+        [](bool on) { change_settings([&](Settings& edited) { edited.constant_numbers = on; }); });
+  m.def("_get_xla_all_numbers_special_scalars", [] { return settings()->constant_numbers; });
   m.def("_xla_get_tensor_id", [](const at::Tensor& tensor) {
     check_on_device({tensor});
     return reinterpret_cast<intptr_t>(tensor.storage().data());

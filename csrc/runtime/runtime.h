@@ -49,6 +49,8 @@ std::string device_type();
 void start();
 bool started();
 void start_client();
+/// If not, the device holds 64-bit values in 32 bits, and uploads and downloads convert them. True until the start.
+bool has_64_bit_types();
 /// Whether this is a child that was forked after the start, where XLA would hang.
 bool forked();
 void refuse_if_forked();

@@ -2,6 +2,7 @@
 
 #include <torch/headeronly/util/Float8_e4m3fn.h>
 
+#include <algorithm>
 #include <limits>
 
 #include "stablehlo/movement.h"
@@ -13,6 +14,10 @@ constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 std::string spell(Literal literal, DType dtype) {
   double number = std::visit([](auto v) { return static_cast<double>(v); }, literal.value);
+  if (DType narrow = as_emitted(dtype); narrow != dtype) {
+    if (dtype == DType::I64) literal = std::clamp<double>(number, INT32_MIN, INT32_MAX);  // Extremes stay extremes.
+    return spell(is_integer(dtype) ? literal : static_cast<float>(number), narrow);
+  }
   if (dtype == DType::Bool) return number != 0 ? "true" : "false";
   if (is_floating(dtype)) return float_literal(number, dtype);
   if (is_complex(dtype)) return '(' + float_literal(number, real_dtype(dtype)) + ", 0.0)";
@@ -105,6 +110,10 @@ Value bitcast(const Value& x, DType dtype) {
   // XLA's bitcast_convert supports neither bool nor complex.
   if (x.dtype() == DType::Bool) return bitcast(convert(x, DType::U8), dtype);
   if (dtype == DType::Bool) return bitcast(x, DType::U8) != 0;
+  if ((as_emitted(x.dtype()) == x.dtype()) != (as_emitted(dtype) == dtype)) {
+    throw TypeError(
+        str("the platform has no 64-bit types, so ", x.type().brief(), " cannot be viewed as ", numpy_name(dtype)));
+  }
   int64_t from = byte_size(x.dtype());
   int64_t to = byte_size(dtype);
   if (from < to) shape.pop_back();

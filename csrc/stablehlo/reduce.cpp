@@ -98,7 +98,9 @@ Value dot_general(const Value& a, const Value& b, const DotDims& a_dims, const D
                   std::optional<DType> dtype) {
   Ints a_shared = concat(a_dims.batch, a_dims.contracting);
   Ints b_shared = concat(b_dims.batch, b_dims.contracting);
-  if (a.dtype() != b.dtype() || pick(a.shape(), a_shared) != pick(b.shape(), b_shared)) {
+  auto is_float8 = [](const Value& x) { return is_floating(x.dtype()) && byte_size(x.dtype()) == 1; };
+  if ((a.dtype() != b.dtype() && !(is_float8(a) && is_float8(b))) ||
+      pick(a.shape(), a_shared) != pick(b.shape(), b_shared)) {
     throw TypeError(str("expected matrices of the same dtype and with matching sizes, but got ", a.type().brief(),
                         " and ", b.type().brief()));
   }
@@ -124,13 +126,6 @@ Values sort(const Values& operands, int64_t dim, const std::function<Value(const
   };
   return Function::current().emit("stablehlo.sort", operands, types_of(operands),
                                   str("dimension = ", dim, ", is_stable = true"), {{arguments, body}});
-}
-
-Values while_loop(const Values& state, const std::function<Value(const Values&)>& condition,
-                  const std::function<Values(const Values&)>& body) {
-  Types types = types_of(state);
-  auto test = [&](const Values& values) { return Values{condition(values)}; };
-  return Function::current().emit("stablehlo.while", state, types, {}, {{types, test}, {types, body}});
 }
 
 }  // namespace lazuli::hlo

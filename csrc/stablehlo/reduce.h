@@ -1,4 +1,4 @@
-// Reductions, dot_general, sort and while: the ops that combine many elements. Dimensions are never negative here.
+// Reductions, dot_general and sort: the ops that combine many elements. Dimensions are never negative here.
 #pragma once
 
 #include <optional>
@@ -41,15 +41,11 @@ struct DotDims {
 };
 
 /// The result has the batch dimensions, then the other dimensions of `a`, then those of `b`. Its dtype is by default
-/// the operands'; a wider one keeps the sums unrounded.
+/// the operands'; a wider one keeps the sums unrounded. Only two kinds of float8 may be mixed.
 Value dot_general(const Value& a, const Value& b, const DotDims& a_dims, const DotDims& b_dims,
                   std::optional<DType> dtype = {});
 
 /// Sorts all operands along `dim`, stably. `before` compares two tuples of scalars.
 Values sort(const Values& operands, int64_t dim, const std::function<Value(const Values&, const Values&)>& before);
-
-/// `while (condition(state)) state = body(state)`. Both may use values from outside.
-Values while_loop(const Values& state, const std::function<Value(const Values&)>& condition,
-                  const std::function<Values(const Values&)>& body);
 
 }  // namespace lazuli::hlo

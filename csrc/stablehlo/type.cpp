@@ -42,6 +42,13 @@ std::string digits(int64_t value) { return std::to_string(value); }
 
 }  // namespace
 
+DType narrowed(DType dtype) {
+  if (dtype == DType::I64) return DType::I32;
+  if (dtype == DType::U64) return DType::U32;
+  if (dtype == DType::F64) return DType::F32;
+  return dtype == DType::C128 ? DType::C64 : dtype;
+}
+
 int64_t byte_size(DType dtype) { return describe(dtype).bytes; }
 std::string_view numpy_name(DType dtype) { return describe(dtype).numpy; }
 
@@ -52,7 +59,7 @@ int64_t product(const Ints& values) {
 std::string Type::mlir() const {
   std::string text = "tensor<";
   for (int64_t size : shape) text += digits(size) + 'x';
-  return text.append(describe(dtype).mlir) + '>';
+  return text.append(describe(as_emitted(dtype)).mlir) + '>';
 }
 
 std::string Type::brief() const { return std::string(describe(dtype).brief) + '[' + join(shape, digits, ",") + ']'; }

@@ -45,6 +45,12 @@ constexpr DType real_dtype(DType t) {
   return t == DType::C64 ? DType::F32 : DType::F64;
 }
 
+/// The 32-bit type that stands for a 64-bit one on a platform that has none. Any other type is its own.
+DType narrowed(DType dtype);
+/// Whether this thread emits for such a platform. Values keep their dtypes, and only the text has the narrow ones.
+inline thread_local bool only_32_bits = false;
+inline DType as_emitted(DType dtype) { return only_32_bits ? narrowed(dtype) : dtype; }
+
 int64_t byte_size(DType dtype);
 std::string_view numpy_name(DType dtype);
 

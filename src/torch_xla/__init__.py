@@ -28,10 +28,10 @@ from torch_xla._src.composites.kernels import (
     register_kernel,
     verify_kernels,
 )
-from torch_xla._src.composites.marking import mark_composites
 from torch_xla._src.composites.op_list import get_composites, set_composites
 from torch_xla._src.composites.user_defined import composite
 from torch_xla._src.diagnostics.composite_usage import composite_report
+from torch_xla._src.marking.api import mark_composites
 from torch_xla._src.replay.replayer import ReplayWarning
 from torch_xla._src.replay.tracing import UnreplayableError
 from torch_xla._src.runtime.devices import device, device_count, devices, manual_seed, real_devices, strict

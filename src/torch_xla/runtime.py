@@ -2,6 +2,7 @@
 
 from torch_xla._src.runtime.platform import addressable_runtime_device_count as addressable_runtime_device_count
 from torch_xla._src.runtime.platform import device_type as device_type
+from torch_xla._src.runtime.platform import get_num_cached_compilation_graph as get_num_cached_compilation_graph
 from torch_xla._src.runtime.platform import global_runtime_device_attributes as global_runtime_device_attributes
 from torch_xla._src.runtime.platform import global_runtime_device_count as global_runtime_device_count
 from torch_xla._src.runtime.platform import initialize_cache as initialize_cache

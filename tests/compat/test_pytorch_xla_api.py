@@ -23,6 +23,8 @@ from torch_xla import amp, backends
 from torch_xla.core import functions
 from torch_xla.distributed import fsdp, xla_multiprocessing
 from torch_xla.experimental.custom_kernel import flash_attention
+from torch_xla.experimental.stablehlo_custom_call import place_to_device, place_to_host
+from torch_xla.utils import serialization
 from torch_xla.utils import utils as xu
 from torch_xla.utils.checkpoint import checkpoint
 
@@ -341,3 +343,32 @@ def test_rate_tracker(monkeypatch):
         tracker.add(items)
         rates.append(tracker.rate())
     assert (rates, tracker.global_rate()) == ([4, 7], 6)
+
+
+def test_pytorch_xlas_serialization_is_read(tmp_path):
+    def convert(tensors):
+        for number, tensor in enumerate(tensors):
+            torch.save(tensor.cpu(), tmp_path / f"state.tensors/tensor_{number}.pt")
+        return [serialization.TensorReference(number) for number in range(len(tensors))]
+
+    (tmp_path / "state.tensors").mkdir()
+    weight = torch.randn(3).to("xla")
+    state = {"tied": [weight, weight], "on the host": torch.ones(1), "step": 3}
+    arena = xm.ToXlaTensorArena(convert, lambda value: isinstance(value, torch.Tensor) and xm.is_xla_tensor(value))
+    torch.save(arena.transform(state), tmp_path / "state")
+    assert b"torch_xla.utils.serialization\nTensorReference" in (tmp_path / "state").read_bytes()
+    assert_close(serialization.load(tmp_path / "state"), state, check_device=False)
+
+
+def test_the_small_names_that_vendors_use():
+    assert len(set(xu.get_free_tcp_ports(3))) == 3
+    assert [batch.device.type for batch in pl.PerDeviceLoader(pl.ParallelLoader([torch.ones(1)], ["xla"]), "xla")] == [
+        "xla"
+    ]
+    x = torch.ones(7, 1, 3).to("xla").requires_grad_()
+    place_to_device(place_to_host(x * 2)).sum().backward()
+    assert x.grad.sum().item() == 42
+    assert xr.get_num_cached_compilation_graph() > 0
+    xm.XLA_LIB.define("tripled(Tensor x) -> Tensor")
+    xm.XLA_LIB.impl("tripled", lambda x: x * 3, "XLA")
+    assert torch.ops.xla.tripled(x.detach()).sum().item() == 63

@@ -23,6 +23,7 @@ DEFAULTS = {
     "scaled_dot_product_attention": lambda x, w: F.scaled_dot_product_attention(x, x * w, x, is_causal=True),
     "cross_entropy_loss": lambda x, w: F.cross_entropy(x * w, x.detach().argmin(1)),
 }
+LOW_PRECISION = ("int_mm", "scaled_mm", "scaled_mm_v2")  # tests/ops/test_low_precision.py has these.
 
 
 def run(function, device):
@@ -33,7 +34,7 @@ def run(function, device):
 
 
 def test_the_default_list_is_tested_whole():
-    assert torch_xla.get_composites() == sorted(DEFAULTS)
+    assert set(torch_xla.get_composites()) == {*DEFAULTS, *LOW_PRECISION}
 
 
 @pytest.mark.parametrize("name", DEFAULTS)
@@ -72,4 +73,4 @@ def test_the_list_ignores_spaces_and_case_and_suggests_the_nearest_name():
         assert torch_xla.get_composites() == ["gelu", "layer_norm"]
     with pytest.raises(ValueError, match=r"'sofmax'.*Did you mean 'softmax'"):
         torch_xla.set_composites("gelu,sofmax")
-    assert torch_xla.get_composites() == sorted(DEFAULTS)
+    assert set(torch_xla.get_composites()) == {*DEFAULTS, *LOW_PRECISION}

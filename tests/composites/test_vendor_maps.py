@@ -80,3 +80,25 @@ def test_a_name_alone_renames_a_composite_and_keeps_its_decomposition():
     torch.testing.assert_close(y.cpu(), F.layer_norm(x, (4,), eps=0.25))
     with pytest.raises(ValueError, match="should have a namespace"):
         torch_xla.register_kernel("composite.layer_norm", "norm", emits=True)
+
+
+@pytest.mark.parametrize("amsgrad", [False, True])
+def test_tenstorrents_norms_and_optimizer(amsgrad):
+    def train(device, kind):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.GroupNorm(2, 4), nn.Linear(3, 6), nn.LayerNorm(6, bias=False)).to(device)
+        optimizer, x = kind(model.parameters(), 0.1, eps=1e-3, amsgrad=amsgrad), torch.randn(2, 4, 3).to(device)
+        for _ in range(2):
+            optimizer.zero_grad()
+            model(x).sin().sum().backward()
+            optimizer.step()
+        return list(model.parameters()), optimizer.state_dict()["state"]
+
+    with vendors.tenstorrent("cpu"), torch_xla.step():
+        actual, text = train("xla", vendors.TenstorrentAdamW), torch_xla._XLAC.pending_module()
+    torch.testing.assert_close(to_cpu(actual), train("cpu", torch.optim.AdamW), rtol=1e-3, atol=1e-4)
+    assert re.search(r'num_groups"? = 2 : i64', line_of("tenstorrent.group_norm", text))
+    assert "(tensor<2x4x6xf32>, tensor<6xf32>) ->" in line_of("tenstorrent.layer_norm", text)
+    update = line_of("tenstorrent.adamw", text)
+    assert re.search(r'beta1_pow"? = \S+ : f32', update)
+    assert update.count("tensor<4xf32>") == 7 + 2 * amsgrad

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import torch_xla
-from tests.helpers import composite_names, stablehlo
+from tests.helpers import composite_names, op_lines, stablehlo
 from torch_xla import stablehlo as export
 from torch_xla.experimental.mark_pattern_utils import StableHLOCompositeBuilder
 from torch_xla.experimental.stablehlo_custom_call import stablehlo_custom_call
@@ -74,3 +74,82 @@ def test_an_export_says_that_it_fixes_a_dynamic_dimension():
     program = torch.export.export(torch.nn.Linear(4, 4), (torch.ones(3, 4),), dynamic_shapes=shapes)
     with pytest.warns(UserWarning, match="fixes each dynamic dimension"):
         export.exported_program_to_stablehlo(program)
+
+
+class Caching(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.full((4,), 2.0))
+        self.register_buffer("cache", torch.zeros(4))
+
+    def forward(self, x):
+        builder = StableHLOCompositeBuilder("acme.cached", {"eps": 0.25})
+        cache, x, weight = builder.mark_inputs(self.cache, x, self.weight)
+        cache.add_(x)
+        return builder.mark_outputs((cache * weight).sin()) + 1
+
+
+@pytest.mark.parametrize("grad", [True, False])
+@pytest.mark.parametrize("way", ["export", "strict export", "eager", "aot_eager", "openxla", "export on the CPU"])
+def test_a_builder_survives_any_tracer(way, grad):
+    torch.compiler.reset()
+    device = "cpu" if "CPU" in way else "xla"
+    model, x = Caching().to(device), torch.ones(4).to(device)
+    if "export" in way:
+        model = torch.export.export(model, (x,), strict="strict" in way).module()
+    with torch.set_grad_enabled(grad):
+        y = (model if "export" in way else torch.compile(model, backend=way, fullgraph=True))(x)
+    if device == "xla":
+        assert composite_names(stablehlo(y)) == ["acme.cached"]
+        assert "eps = 2.500000e-01 : f32" in stablehlo(y)
+    two = torch.full((4,), 2.0)
+    torch.testing.assert_close((y.cpu(), model.cache.cpu()), (two.sin() + 1, two / 2))
+    if grad:
+        y.sum().backward()
+        torch.testing.assert_close(model.weight.grad.cpu(), two.cos())
+
+
+def test_mark_tensor_makes_one_composite_of_several_outputs():
+    def mark(x, position, is_input, attributes=None):
+        return torch.ops.xla.mark_tensor(x, "acme.pair", position, "0", is_input, attributes)
+
+    x, y = torch.ones(2).to("xla").requires_grad_(), torch.full((2,), 3.0).to("xla")
+    b, a = mark(y, 1, True), mark(x, 0, True)
+    first, second = mark(a * b, 0, False, (("k", 2),)), mark(a - b, 1, False)
+    assert composite_names(stablehlo(first, second)) == ["acme.pair"]
+    assert "k = 2 : i64" in stablehlo(first)
+    (first + second).sum().backward()
+    assert (first.tolist(), second.tolist(), x.grad.tolist()) == ([3, 3], [-2, -2], [4, 4])
+    assert torch.ops.xla.dynamo_set_buffer_donor_(y, True).tolist() == [3, 3]
+
+
+@torch.library.custom_op("acme_kept::scale", mutates_args=())
+def scale(x: torch.Tensor, factor: float) -> torch.Tensor:
+    return x[1:] * factor
+
+
+scale.register_fake(lambda x, factor: torch.empty_like(x[1:]))
+
+
+def test_an_allowed_custom_op_is_exported_as_a_custom_call():
+    model = type("Model", (torch.nn.Module,), {"forward": lambda self, x: scale(x, 2.5).exp()})()
+    options = export.StableHLOExportOptions(custom_ops_allowed_in_graph={"acme_kept"})
+    text = export.exported_program_to_stablehlo(
+        torch.export.export(model, (torch.ones(3),)), options
+    ).get_stablehlo_text()
+    (line,) = op_lines(text, "custom_call")
+    assert all(part in line for part in ("@acme_kept.scale.default", 'factor = "2.5"', "-> tensor<2xf32>"))
+
+
+def test_numbers_can_be_made_constants_and_ops_renamed():
+    x = torch.ones(2).to("xla")
+    torch_xla._XLAC._set_xla_all_numbers_special_scalars(True)
+    try:
+        y = x * 2.5
+        assert "2.5" in torch_xla._XLAC.pending_module()
+        assert [y.tolist(), (x * 3.5).tolist()] == [[2.5] * 2, [3.5] * 2]
+    finally:
+        torch_xla._XLAC._set_xla_all_numbers_special_scalars(False)
+    y = x.exp()
+    assert torch_xla._XLAC._set_xla_custom_op_name_prefix(y, "block3/", 0)
+    assert "block3/" in torch_xla._XLAC.pending_module()

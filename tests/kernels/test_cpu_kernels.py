@@ -417,3 +417,35 @@ def test_attentions_memory_is_linear_in_the_tokens():
 @pytest.mark.parametrize(("shape", "dims", "keepdim"), [((700, 33), 0, False), ((9, 50, 4, 5), (1, -4), True)])
 def test_sum_over_leading_dimensions(dtype, view, shape, dims, keepdim):
     check("sum", lambda x: VIEWS[view](x).sum(dims, keepdim), randn(dtype, shape), backward=False)
+
+
+@both_dtypes
+@pytest.mark.parametrize(
+    ("shape", "kernel", "options"),
+    [
+        ((2, 19, 9, 11), (3, 3), {"padding": 1}),
+        ((1, 70, 13, 8), (7, 7), {"padding": 3}),
+        ((3, 5, 10, 7), (3, 2), {"stride": 2, "padding": (2, 0), "dilation": (2, 1)}),
+        ((2, 33, 17), (4,), {"stride": 3, "padding": 3}),
+        ((1, 16, 4, 5, 6), (2, 3, 1), {"stride": (1, 2, 2)}),
+    ],
+)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_depthwise_convolution(dtype, shape, kernel, options, transposed):
+    function = getattr(F, f"conv{'_transpose' * transposed}{len(kernel)}d")
+    inputs = randn(dtype, shape, (shape[1], 1, *kernel), shape[1:2])
+    check("convolution convolution_backward", partial(function, groups=shape[1], **options), inputs)
+
+
+@both_dtypes
+@pytest.mark.parametrize("ends", [[5, 5, 6, 37], [0, 0, 37, 37], [9, 20, 21, 30]])
+@pytest.mark.parametrize("kernels", [True, False])
+def test_grouped_product(dtype, ends, kernels):
+    def product(x, weights, offsets):
+        if x.is_cpu:
+            return torch.cat([x[a:b] @ w.mT for a, b, w in zip([0, *ends], ends, weights, strict=False)])
+        return torch._grouped_mm(x, weights.mT, offsets)[: ends[-1]]
+
+    with torch_xla.builtin_kernels(kernels):
+        check("grouped_mm" * kernels, product, [*randn(dtype, (37, 24), (4, 40, 24)), torch.tensor(ends).int()])
+    assert not metrics.executed_fallback_ops()

@@ -66,7 +66,7 @@ def test_a_released_path_gives_the_object_that_is_in_use(module):
 
 def test_a_marked_module_loads():
     model = torch_xla.mark_composites(nn.Sequential(nn.Linear(3, 2)), {nn.Linear: "acme.linear"})
-    loaded = as_released(model, {"composites.marking": "_composite"}).to("xla")
+    loaded = as_released(model, {"marking.api": "_composite"}).to("xla")
     x = torch.randn(4, 3)
     result = loaded(x.to("xla"))
     assert "acme.linear" in xm.get_stablehlo([result])

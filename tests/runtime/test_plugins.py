@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 
 import pytest
 
@@ -92,3 +93,72 @@ if __name__ == "__main__":
     source = f"import subprocess, sys; subprocess.run([sys.executable, {str(script)!r}], check=True)"
     lines = run_python(source, PJRT_DEVICE="ACME").stdout.splitlines()
     assert {"(0, 2) 7 2", "(1, 2) 7 2", "alone 7 1"} <= set(lines)
+
+
+def test_a_plugin_without_64_bit_types_trains_and_receives_none(plugin, tmp_path):
+    source = f"""
+        import torch, torch_xla, transformers
+        from torch_xla.experimental import plugins
+
+        class Narrow(plugins.DevicePlugin):
+            def library_path(self): return {str(plugin)!r}
+            def has_64_bit_types(self): return False
+
+        plugins.register_plugin("acme", Narrow())
+
+        def train(device, dropout):
+            torch.manual_seed(0)
+            drops = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), dropout)
+            config = transformers.GPT2Config(n_layer=1, n_embd=16, n_head=2, vocab_size=50, **drops)
+            model, tokens = transformers.GPT2LMHeadModel(config).to(device), torch.randint(50, (4, 8)).to(device)
+            optimizer, losses = torch.optim.AdamW(model.parameters(), 0.01), []
+            for _ in range(4):
+                optimizer.zero_grad()
+                losses.append(model(tokens, labels=tokens).loss)
+                losses[-1].backward()
+                optimizer.step()
+                torch_xla.sync()
+            return torch.stack(losses).cpu()
+
+        torch.testing.assert_close(train("xla", 0.0), train("cpu", 0.0), rtol=1e-4, atol=1e-4)
+        losses = train("xla", 0.1)
+        assert losses[-1] < losses[0]
+        kept = torch.nn.functional.dropout(torch.ones(40000, device="xla"), 0.25).ne(0).float().mean().item()
+        assert abs(kept - 0.75) < 0.01
+        doubled = torch.tensor([1.5, -2], dtype=torch.float64).to("xla") * torch.tensor([2, -3]).to("xla")
+        assert (doubled.dtype, doubled.tolist()) == (torch.float64, [3, 6])
+    """
+    run_python(source, PJRT_DEVICE="ACME", XLA_FLAGS=f"--xla_dump_to={tmp_path} --xla_dump_hlo_as_text")
+    received = "".join(path.read_text() for path in tmp_path.glob("*before_optimizations.txt"))
+    assert "composite.scaled_dot_product_attention_backward" in received
+    assert not re.findall(r"\b[fsu]64\[|\bc128\[|: f64", received)
+
+
+def test_without_a_launcher_ranks_and_hosts_come_from_the_client(plugin):
+    source = """
+        import torch_xla, torch_xla.runtime as xr, torch_xla.core.xla_model as xm
+        # No plugin for a CPU finds peers, so these stand for a client on the third of four hosts.
+        torch_xla._XLAC.device_processes = lambda: [0, 0, 1, 1, 2, 2, 3, 3]
+        torch_xla._XLAC.local_devices = lambda: [4, 5]
+        print(xr.process_index(), xr.process_count(), xr.host_index(), xr.local_ordinal(), xm.is_master_ordinal(False))
+    """
+    assert run_python(source, PJRT_DEVICE="ACME", PJRT_LIBRARY_PATH=str(plugin)).stdout == "2 4 2 0 False\n"
+
+
+@pytest.mark.parametrize(
+    ("platform", "expected"),
+    [
+        ("TPU", {"TPU_VISIBLE_CHIPS": "2", "TPU_PROCESS_BOUNDS": "2,2,1", "TPU_PROCESS_PORT": "8478"}),
+        ("NEURON", {"NEURON_RT_VISIBLE_CORES": "2", "NEURON_PJRT_PROCESSES_NUM_DEVICES": "1,1,1,1"}),
+    ],
+)
+def test_tpu_and_neuron_prepare_each_process(plugin, platform, expected):
+    """The stand-in takes the place of their libraries."""
+    source = f"""
+        import os, torch_xla
+        from torch_xla.experimental import plugins
+        plugins.default().configure_multiprocess(2, 4)
+        assert plugins.default().library_path() == {str(plugin)!r}
+        assert {expected}.items() <= os.environ.items()
+    """
+    run_python(source, PJRT_DEVICE=platform, RANK="2", WORLD_SIZE="4", **{f"{platform}_LIBRARY_PATH": str(plugin)})

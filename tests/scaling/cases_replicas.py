@@ -19,6 +19,7 @@ import torch_xla.distributed.xla_backend
 import torch_xla.runtime as xr
 from tests.helpers import compiles, stablehlo, times
 from torch_xla.core import functions
+from torch_xla.distributed.zero_redundancy_optimizer import ZeroRedundancyOptimizer
 
 RANK, SIZE = xr.global_ordinal(), xr.world_size()
 
@@ -284,3 +285,24 @@ def test_optimizer_step_averages_what_the_loader_feeds():
 def test_bad_collectives_raise_before_anyone_waits(call, message):
     with pytest.raises(ValueError, match=message):
         call(torch.ones(7, device="xla"))
+
+
+def test_zero_redundancy_trains_as_one_process_does_and_resumes():
+    reference, x = nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 1)), torch.randn(SIZE, 4, 5)
+    model, plain = copy.deepcopy(reference).to("xla"), torch.optim.AdamW(reference.parameters(), 0.05)
+    state = None
+    for _ in range(3):
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, max_norm=0.1, lr=0.05)
+        if state is not None:
+            optimizer.load_state_dict(state)
+        for each in (optimizer, plain):
+            each.zero_grad()
+            each.param_groups[0]["lr"] *= 0.5
+        model(x[RANK].to("xla")).square().mean().backward()
+        optimizer.step()
+        reference(x).square().mean().backward()
+        same(optimizer.grad_norm, nn.utils.clip_grad_norm_(reference.parameters(), 0.1))
+        plain.step()
+        state = copy.deepcopy(optimizer.state_dict())
+    assert state["base_state"][0]["exp_avg"].numel() == -(-35 // SIZE)
+    same(list(model.parameters()), list(reference.parameters()))

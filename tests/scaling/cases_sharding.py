@@ -20,6 +20,8 @@ import torch_xla.runtime as xr
 from tests.helpers import compiles, hlo
 from tests.scaling.sharded import collectives, mesh, sharded, spec
 from torch_xla.distributed.spmd.debugging import visualize_sharding, visualize_tensor_sharding
+from torch_xla.experimental.custom_kernel import flash_attention
+from torch_xla.experimental.scan import scan
 
 SPECS = [None, "x", "y", ("x", "y"), ("y", "x")]
 
@@ -347,3 +349,28 @@ def test_rotations_made_of_crops(size):
 
     x = torch.randn(size)
     assert_close(program(sharded(x, ("x", "y"))), program(x))
+
+
+def test_a_loop_may_shard_inside_its_body():
+    def program(x, weights):
+        def step(h, w):
+            h = xs.MarkShardingFunction.apply(h @ w, mesh(), ("x", "y")) if h.is_xla else h @ w
+            return F.gelu(h), None
+
+        y = scan(step, x, weights.requires_grad_())[0]
+        return y, *torch.autograd.grad(y.sum(), weights)
+
+    x, weights = torch.randn(8, 6), torch.randn(3, 6, 6)
+    y, grad = program(sharded(x, "x", None), sharded(weights, None, None, "y"))
+    torch_xla.sync()
+    assert "devices=" in spec(y)
+    assert_close((y.cpu(), grad.cpu()), program(x, weights), rtol=1e-4, atol=1e-4)
+
+
+def test_flash_attention_takes_a_partition_spec():
+    q, k, v = torch.randn(3, 2, 4, 5, 8)
+    y = flash_attention(*(each.to("xla") for each in (q, k, v)), partition_spec=("x", "y", None, None), mesh=mesh())
+    assert not collectives()
+    torch_xla.sync()
+    assert "devices=[2,2,1,1]" in spec(y)
+    assert_close(y.cpu(), flash_attention(q, k, v))

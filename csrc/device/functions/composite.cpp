@@ -53,7 +53,7 @@ at::Tensor tensor_for(const Edge& edge, const std::string& capture) {
 
 Tensors record_composite(const Capture& capture, const std::string& name, int64_t version, const Attributes& attributes,
                          bool narrow_attributes, const Tensors& arguments, const Tensors& outputs,
-                         const Tensors& operands) {
+                         const Tensors& operands, const std::map<int64_t, int64_t>& new_keys) {
   static auto& memo = *new Memo<OpPlan>;
   graph::Body body = capture.body(arguments, outputs);
   Key key = key_of_body(body, operands, outputs);
@@ -76,7 +76,8 @@ Tensors record_composite(const Capture& capture, const std::string& name, int64_
               operands.size());
   graph::Arrays arrays;
   for (const at::Tensor& operand : operands) arrays.push_back(read(operand));
-  auto results = record_plan(plan, body.bind(std::move(arrays)));
+  auto rekey = [&](int64_t key) { return new_keys.contains(key) ? new_keys.at(key) : key; };
+  auto results = record_plan(plan, body.bind(std::move(arrays), rekey));
   return {results.begin(), results.end()};
 }
 

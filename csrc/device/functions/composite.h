@@ -1,6 +1,8 @@
 // Users' composites: a function recorded in a capture stays one named instruction.
 #pragma once
 
+#include <map>
+
 #include "device/record/capture.h"
 
 namespace lazuli {
@@ -8,9 +10,10 @@ namespace lazuli {
 using Attributes = std::vector<std::pair<std::string, graph::Attribute>>;
 
 /// Records one composite on `operands`. Its decomposition is what the capture holds from `arguments` to `outputs`.
+/// `new_keys` replaces some of the random keys that were recorded.
 Tensors record_composite(const Capture& capture, const std::string& name, int64_t version, const Attributes& attributes,
                          bool narrow_attributes, const Tensors& arguments, const Tensors& outputs,
-                         const Tensors& operands);
+                         const Tensors& operands, const std::map<int64_t, int64_t>& new_keys);
 
 /// Cuts the outputs' autograd graph where it leads to tensors from outside the capture that are not `arguments`. For
 /// each, it returns a leaf that receives the gradient inside, and a tensor that passes a gradient on outside.

@@ -2,15 +2,9 @@
 
 #include "graph/emit/module.h"
 #include "graph/exec/executor.h"
+#include "stablehlo/movement.h"
 
 namespace lazuli {
-namespace {
-
-std::vector<hlo::Type> types_of(const Tensors& tensors) {
-  return hlo::map_vector(tensors, [](const at::Tensor& tensor) { return geometry_of(tensor).type; });
-}
-
-}  // namespace
 
 std::pair<std::string, std::vector<std::optional<at::Tensor>>> export_module(const Capture& capture,
                                                                              const Tensors& arguments,
@@ -36,6 +30,11 @@ ForeignProgram::ForeignProgram(const std::string& module, const Tensors& like_re
     : results_(types_of(like_results)), executable_(runtime::generic_text(module), results_) {}
 
 Tensors ForeignProgram::operator()(const Tensors& operands) const {
+  for (const hlo::Type& type : hlo::concat(types_of(operands), results_)) {
+    TORCH_CHECK_NOT_IMPLEMENTED(runtime::has_64_bit_types() || narrowed(type.dtype) == type.dtype,
+                                "the export takes or returns ", type.brief(), ", but the platform ",
+                                runtime::device_type(), " has no 64-bit types");
+  }
   std::vector<ArrayPtr> arrays = hlo::map_vector(operands, [](const at::Tensor& each) { return read(each); });
   Tensors tensors;
   for (const runtime::BufferPtr& buffer : executable_.execute(executable_.prepare(graph::buffers_of(arrays)), {})) {

@@ -63,6 +63,9 @@ TORCH_LIBRARY_IMPL(aten, AutocastXLA, m) {
   apply<Policy::Promote>(m, {AT_FORALL_PROMOTE(OP_NAME)});
   // NOLINTEND(bugprone-suspicious-missing-comma)
 
+  // On CUDA these reach cuDNN's op, which is on the list.
+  apply<Policy::LowPrecision>(m, {"lstm.input", "lstm.data", "gru.input", "gru.data", "rnn_tanh.input", "rnn_tanh.data",
+                                  "rnn_relu.input", "rnn_relu.data"});
   // On CUDA, only the last step of cross entropy is on the list, and its log-softmax runs in low precision.
   apply<Policy::Float32>(m, {"cross_entropy_loss"});
   // CUDA refuses these in low precision.

@@ -20,10 +20,11 @@ struct Saved : torch::CustomClassHolder {
   std::vector<size_t> positions;
   std::vector<std::pair<c10::DimVector, at::ScalarType>> types;
   std::vector<bool> needed;
+  bool lacks_second = false;  // The second result is None, which autograd cannot take.
 };
 
 // Recomputes the op from ATen's, whose gradients have gradients.
-Tensors differentiable_backward(const Saved& saved, Stack arguments, const at::Tensor& grad) {
+Tensors differentiable_backward(const Saved& saved, Stack arguments, const Tensors& incoming) {
   c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   Tensors inputs;
   for (size_t position : saved.positions) {
@@ -32,7 +33,16 @@ Tensors differentiable_backward(const Saved& saved, Stack arguments, const at::T
     at::Tensor alias = arguments[position].toTensor().alias();
     arguments[position] = inputs.emplace_back(alias.requires_grad() ? alias : alias.detach().requires_grad_());
   }
-  Tensors found = torch::autograd::grad({saved.derivative->plain(arguments)}, inputs, {grad}, true, true, true);
+  const Derivative& rule = *saved.derivative;
+  Tensors results = rule.plain != nullptr ? Tensors{rule.plain(arguments)} : rule.plain_pair(arguments);
+  Tensors roots;
+  Tensors weights;
+  for (size_t i = 0; i < results.size(); ++i) {
+    if (!incoming[i].defined()) continue;
+    roots.push_back(results[i]);
+    weights.push_back(incoming[i]);
+  }
+  Tensors found = torch::autograd::grad(roots, inputs, weights, true, true, true);
   Tensors grads(arguments.size());
   auto next = found.begin();
   for (size_t position : saved.positions) {
@@ -63,7 +73,10 @@ struct Whole : torch::autograd::Function<Whole> {
     Tensors results = call_op(request->op, std::move(arguments));
     if (saved.derivative->uses_results) std::ranges::copy(results, std::back_inserter(kept));
     context->save_for_backward(std::move(kept));
-    context->mark_non_differentiable({results.begin() + 1, results.end()});
+    saved.lacks_second = results.size() > 1 && !results[1].defined();
+    if (saved.lacks_second) results.erase(results.begin() + 1);
+    bool is_pair = saved.derivative->plain == nullptr && !saved.lacks_second;
+    context->mark_non_differentiable({results.begin() + (is_pair ? 2 : 1), results.end()});
     context->set_materialize_grads(false);
     context->saved_data["call"] = c10::IValue::make_capsule(request->saved);
     return results;
@@ -72,7 +85,8 @@ struct Whole : torch::autograd::Function<Whole> {
   static Tensors backward(AutogradContext* context, const Tensors& incoming) {
     const auto& saved = static_cast<const Saved&>(*context->saved_data["call"].toCapsule());
     Tensors returned(1 + saved.positions.size());
-    if (!incoming[0].defined()) return returned;
+    at::Tensor second = saved.derivative->plain != nullptr ? at::Tensor() : incoming[1];
+    if (!incoming[0].defined() && !second.defined()) return returned;
     Tensors kept = context->get_saved_variables();
     Stack arguments = saved.arguments;
     for (size_t i = 0; i < saved.positions.size(); ++i) {
@@ -82,8 +96,8 @@ struct Whole : torch::autograd::Function<Whole> {
     }
     Tensors results(kept.begin() + std::ssize(saved.positions), kept.end());
     Tensors grads = at::GradMode::is_enabled()
-                        ? differentiable_backward(saved, arguments, incoming[0])
-                        : saved.derivative->backward({arguments, results, incoming[0], saved.needed});
+                        ? differentiable_backward(saved, arguments, incoming)
+                        : saved.derivative->backward({arguments, results, incoming[0], saved.needed, second});
     grads.resize(arguments.size());
     for (size_t i = 0; i < saved.positions.size(); ++i) returned[1 + i] = grads[saved.positions[i]];
     return returned;
@@ -113,7 +127,9 @@ class AutogradKernel final : public c10::OperatorKernel {
       tensors.push_back(arguments[i].toTensor());
     }
     torch::jit::drop(*stack, arguments.size());
-    for (at::Tensor& result : Whole::apply(&request, at::TensorList(tensors))) stack->emplace_back(std::move(result));
+    Tensors results = Whole::apply(&request, at::TensorList(tensors));
+    if (saved.lacks_second) results.emplace(results.begin() + 1);
+    for (at::Tensor& result : results) stack->emplace_back(std::move(result));
   }
 
  private:

@@ -13,19 +13,21 @@ namespace lazuli {
 
 using OptionalTensor = std::optional<at::Tensor>;
 
-/// How to differentiate an op with respect to its first result.
+/// How to differentiate an op with respect to its first result, or with `plain_pair` its first two.
 struct Derivative {
   struct Context {
     const Stack& arguments;
     const Tensors& results;  // Only with `uses_results`.
     const at::Tensor& grad;
     const std::vector<bool>& needed;  // For each argument.
+    const at::Tensor& second_grad;    // One of the two may be undefined.
   };
 
   /// The gradient of each argument, as far as the last that has one.
   Tensors (*backward)(const Context& context);
   /// The op in terms of ATen's, for higher derivatives.
-  at::Tensor (*plain)(Arguments arguments);
+  at::Tensor (*plain)(Arguments arguments) = nullptr;
+  Tensors (*plain_pair)(Arguments arguments) = nullptr;
   /// Whether `backward` needs an argument's value. If not, it gets zeros, and the tensor may be freed or overwritten.
   bool (*uses)(size_t position, const std::vector<bool>& needed) = nullptr;
   bool uses_results = false;

@@ -69,7 +69,8 @@ void find_functional(Operator& op) {
 
 std::optional<at::Float32Op> tf32_flag_of(std::string_view op) {
   static const std::set<std::string, std::less<>> kProducts{
-      "mm", "bmm", "addmm", "addbmm", "baddbmm", "linear", "einsum", "scaled_dot_product_attention"};
+      "mm",  "bmm",        "addmm", "addbmm", "baddbmm", "linear", "einsum", "scaled_dot_product_attention",
+      "rnn", "_grouped_mm"};
   op.remove_prefix(op.find("::") + 2);
   op = op.substr(0, op.find("_backward"));
   if (op == "convolution" || op == "_convolution") return at::Float32Op::CONV;

@@ -24,6 +24,10 @@ Geometry geometry_of(const at::Tensor& tensor) {
   return {{dtype_of(tensor.scalar_type()), tensor.sizes().vec()}, tensor.strides().vec()};
 }
 
+std::vector<hlo::Type> types_of(const Tensors& tensors) {
+  return hlo::map_vector(tensors, [](const at::Tensor& tensor) { return geometry_of(tensor).type; });
+}
+
 Geometry dense_geometry_of(const at::Tensor& tensor) {
   Geometry geometry = geometry_of(tensor);
   return Geometry::ordered(geometry.type, geometry.order());

@@ -21,6 +21,7 @@ struct graph::AtenCall {
 hlo::DType dtype_of(at::ScalarType type);
 at::ScalarType scalar_type_of(hlo::DType dtype);
 Geometry geometry_of(const at::Tensor& tensor);
+std::vector<hlo::Type> types_of(const Tensors& tensors);
 /// With the same order of dimensions, and no gaps or overlaps.
 Geometry dense_geometry_of(const at::Tensor& tensor);
 

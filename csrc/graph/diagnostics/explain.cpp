@@ -28,7 +28,9 @@ std::string changed(const std::string& what, const std::string& was, const std::
 
 std::string name_of(const Graph::Instruction& instruction) {
   std::string name = instruction.signature->get<View>() != nullptr ? "a view" : instruction.signature->op;
-  return instruction.source ? str(name, " at ", instruction.source->file, ':', instruction.source->line) : name;
+  return instruction.source && !instruction.source->file.empty()
+             ? str(name, " at ", instruction.source->file, ':', instruction.source->line)
+             : name;
 }
 
 std::string operand_name(const Signature& signature, int position) {

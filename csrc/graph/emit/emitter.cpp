@@ -23,9 +23,9 @@ constexpr int kLongestFusion = 64;
 std::string location_of(const Graph::Instruction& instruction) {
   std::string name = instruction.signature->op;
   if (size_t colons = name.find("::"); colons != std::string::npos) name.replace(colons, 2, "__");
-  std::string source =
-      instruction.source ? str(", ", quote(instruction.source->file), ':', instruction.source->line, ":0") : "";
-  return "fused[" + quote(name + ':') + ", " + quote(name) + source + ']';
+  Source source = instruction.source ? *instruction.source : Source();
+  std::string line = source.file.empty() ? "" : str(", ", quote(source.file), ':', source.line, ":0");
+  return "fused[" + quote(name + ':') + ", " + quote(source.prefix + name) + line + ']';
 }
 
 Attribute attribute_of(const Number& number) {
@@ -56,9 +56,10 @@ std::string attributes_of(const Signature& signature, const Slots& operands) {
     if (argument.kind == Argument::Kind::Number && operands[argument.operands[0]].number) {
       value = attribute_of(*operands[argument.operands[0]].number);
     }
+    bool has_reals = std::holds_alternative<double>(value) || std::holds_alternative<std::vector<double>>(value);
+    bool narrow = signature.narrow_attributes || (hlo::only_32_bits && has_reals);
     if (!std::holds_alternative<std::monostate>(value))
-      entries.push_back(quote(argument.name) + " = " +
-                        (signature.narrow_attributes ? to_narrow_mlir(value) : to_mlir(value)));
+      entries.push_back(quote(argument.name) + " = " + (narrow ? to_narrow_mlir(value) : to_mlir(value)));
     if (argument.kind == Argument::Kind::Tensor && argument.operands[0] < 0) absent.push_back(argument.name);
   }
   if (!absent.empty()) entries.push_back("absent_operands = [" + join(absent, quote) + ']');
@@ -118,6 +119,7 @@ Emitter::Emitter(const Settings& settings, Purpose purpose, const Propagated* pr
   interface.options.custom = settings.compile_options;
   hlo::partitioning = purpose == Purpose::Probe || propagated != nullptr;
   hlo::for_cpu = purpose != Purpose::Print && runtime::device_type() == "CPU";
+  hlo::only_32_bits = purpose != Purpose::Export && purpose != Purpose::ExportInlined && !runtime::has_64_bit_types();
 }
 
 // On a CPU all three are float32, and XLA's default on an accelerator is less.
@@ -196,7 +198,8 @@ Slots Emitter::emit_graph(const Graph& graph, Slots inputs, const std::function<
 Slots Emitter::emit_instruction(const Signature& signature, const Slots& operands, std::span<const char> used) {
   if (purpose_ == Purpose::Probe) {
     Slots made = emit_definition(signature, operands);
-    if (signature.opaque || !kernels_for(settings_, signature).empty()) probe(signature, operands, made);
+    if (!in_region_ && (signature.opaque || !kernels_for(settings_, signature).empty()))
+      probe(signature, operands, made);
     return made;
   }
   Slots made = emit_op(signature, operands, used);
@@ -211,7 +214,7 @@ Slots Emitter::emit_op(const Signature& signature, const Slots& operands, std::s
   interface.options.deterministic |= signature.deterministic;
   std::optional<Slots> results;
   std::vector<const Kernel*> kernels;
-  if (purpose_ == Purpose::Run) kernels = kernels_for(settings_, signature);
+  if (purpose_ == Purpose::Run && (propagated_ == nullptr || !in_region_)) kernels = kernels_for(settings_, signature);
   if (purpose_ == Purpose::Export) kernels = export_kernels_for(settings_, signature);
   for (const Kernel* kernel : kernels) {
     results = propagated_ != nullptr ? emit_kernel_on_shards(*kernel, signature, operands)
@@ -238,6 +241,7 @@ Slots Emitter::emit_op(const Signature& signature, const Slots& operands, std::s
 
 Slots Emitter::emit_definition(const Signature& signature, const Slots& operands) {
   if (const auto* graph = signature.get<GraphPtr>()) return spread(signature, values_of(emit_graph(**graph, operands)));
+  if (signature.get<ControlFlow>() != nullptr) return emit_control_flow(signature, operands);
   if (const auto* fallback = signature.get<KernelPtr>()) {
     if (purpose_ == Purpose::Run) return emit_kernel(**fallback, signature, operands).value();
     TORCH_CHECK_NOT_IMPLEMENTED(purpose_ == Purpose::Print || purpose_ == Purpose::Probe, signature.op,

@@ -81,6 +81,10 @@ class Emitter {
                                 const std::vector<std::pair<size_t, size_t>>& overwrites = {});
   void verify(const Signature& signature, size_t index, const hlo::Value& actual, const hlo::Value& expected);
 
+  // In control_flow.cpp.
+  class CarriedChecks;
+  Slots emit_control_flow(const Signature& signature, const Slots& operands);
+
   // In partitioning.cpp.
   Slot emit_resharding(const Signature& signature, const Slot& operand) const;
   /// For an instruction that has an operand in manual sharding.
@@ -95,6 +99,7 @@ class Emitter {
   Path path_;                  // Of the instruction that is being emitted.
   bool in_composite_ = false;  // A composite cannot return check flags, so its caller emits the checks again.
   bool in_kernel_ = false;     // In what a kernel emits, where no kernel applies: it may use the op that it replaces.
+  bool in_region_ = false;     // In a branch or a loop, whose values no probe can return.
   bool repeating_ = false;
   hlo::Values flags_;
   std::map<std::string, size_t> sites_;

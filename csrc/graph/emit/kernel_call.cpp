@@ -19,6 +19,7 @@ using hlo::Values;
 std::string ffi_attributes(const Signature& signature) {
   std::vector<std::string> entries;
   for (const Argument& argument : signature.arguments) {
+    if (argument.name == kWantedGradients) continue;  // A handler refuses attributes that it has not bound.
     const Attribute& value = argument.constant;
     std::string text = to_mlir(value);
     if (const auto* integers = std::get_if<hlo::Ints>(&value)) text = hlo::array(*integers);
@@ -160,7 +161,7 @@ void Emitter::verify(const Signature& signature, size_t index, const Value& actu
   check.instruction = path_[0];
   interface.checks.push_back(check);
   flags_.push_back(convert(error > allowed * (scale + allowed), DType::I64));
-  flags_.push_back(bitcast(error, DType::I64));
+  flags_.push_back(convert(bitcast(convert(error, DType::F32), DType::I32), DType::I64));
 }
 
 }  // namespace lazuli::graph

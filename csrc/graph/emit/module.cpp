@@ -94,6 +94,7 @@ Slots emit_main(Emitter& emitter, const Graph& graph, const std::vector<bool>& d
                         partitioned ? sharding_attribute(Sharding::unmarked(), 1) : "");
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (graph.inputs[i].kind != Graph::Input::Kind::Array) inputs[i].value = scalars.next(types[i].dtype);
+    if (graph.inputs[i].constant) inputs[i] = as_constant(*graph.inputs[i].constant);
   }
   auto offset_of = [&](size_t instruction) -> lowering::Offset {
     if (dynamic_offsets[instruction]) return scalars.next(DType::I64);
@@ -150,8 +151,9 @@ bool same_placement(const Sharding* a, const Sharding* b) { return a == b || (!a
 
 std::exception_ptr Interface::Check::error(int64_t offending_value) const {
   std::string text = message;
-  c10::ReplaceAll(text, "{}",
-                  kind == Kind::Mismatch ? str(std::bit_cast<double>(offending_value)) : str(offending_value));
+  c10::ReplaceAll(
+      text, "{}",
+      kind == Kind::Mismatch ? str(std::bit_cast<float>(static_cast<int32_t>(offending_value))) : str(offending_value));
   c10::SourceLocation here{__func__, __FILE__, __LINE__};
   if (kind == Kind::Index) return std::make_exception_ptr(c10::IndexError(here, text));
   return std::make_exception_ptr(c10::Error(here, text));

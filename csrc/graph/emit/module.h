@@ -20,7 +20,7 @@ enum class Purpose : uint8_t { Run, Probe, Print, Export, ExportInlined };
 /// What the executor must know about a module.
 struct Interface {
   struct Check {
-    /// For Mismatch, a kernel that fails verification, the offending value is a double's bits.
+    /// For Mismatch, a kernel that fails verification, the offending value is a float's bits.
     enum class Kind : uint8_t { Index, Mismatch, Other };
     size_t instruction;
     std::string message;

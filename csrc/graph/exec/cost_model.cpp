@@ -18,6 +18,14 @@ constexpr double kMemoryPerByte = 0.1e-9;  // Fusion spares an elementwise op a 
 
 constexpr int64_t kElementsPerThread = 32768;  // ATen's grain size.
 
+double runs_of_each_body(const Signature& signature) {
+  constexpr double kGuessedIterations = 16;
+  const auto* flow = signature.get<ControlFlow>();
+  if (flow == nullptr) return 1;
+  if (flow->kind == ControlFlow::Kind::Cond) return 0.5;
+  return flow->kind == ControlFlow::Kind::Scan ? static_cast<double>(flow->length) : kGuessedIterations;
+}
+
 }  // namespace
 
 Estimate::Estimate(const Graph& graph, const std::shared_ptr<const Settings>& settings)
@@ -56,8 +64,11 @@ int64_t Estimate::add(const Graph& graph, const std::shared_ptr<const Settings>&
     if (needs_xla.empty()) needs_xla = method->needs_xla;
     requested = requested || signature.compile_requested;
     replayed = replayed || signature.replayed;
-    const auto* body = signature.get<GraphPtr>();
-    if (body != nullptr && method->kernels.empty()) peak = std::max(peak, live + add(**body, settings));
+    if (method->kernels.empty()) {
+      double saved_outside = std::exchange(seconds_saved_per_run, 0);
+      for (const GraphPtr& body : signature.bodies()) peak = std::max(peak, live + add(*body, settings));
+      seconds_saved_per_run = saved_outside + seconds_saved_per_run * runs_of_each_body(signature);
+    }
     int64_t bytes = 0;
     for (size_t i = 0; i < signature.results.size(); ++i) {
       if (!signature.results[i] || uses[instruction.first_result + i] == 0) continue;
@@ -65,7 +76,7 @@ int64_t Estimate::add(const Graph& graph, const std::shared_ptr<const Settings>&
       parallel = parallel || signature.results[i]->type.numel() > kElementsPerThread;
     }
     peak = std::max(peak, live += bytes);
-    if (body != nullptr || !method->kernels.empty()) continue;  // A kernel is the same in both tiers.
+    if (!signature.bodies().empty() || !method->kernels.empty()) continue;  // A kernel is the same in both tiers.
     compile_seconds += kCompilePerOp;
     bool fuses = method->aten == nullptr || method->aten->is_elementwise();
     seconds_saved_per_run += kDispatchPerOp + (fuses ? kMemoryPerByte * static_cast<double>(bytes) : 0);

@@ -172,6 +172,11 @@ void wait() {
   finish_all_runs();
 }
 
+size_t programs_cached() {
+  LaunchLock launch_lock;
+  return cache_size();
+}
+
 uint64_t latest_run() {
   LaunchLock launch_lock;
   return runs_started();

@@ -24,6 +24,8 @@ void launch(std::span<const ArrayPtr> arrays, std::string_view cause);
 std::shared_ptr<const Program> compile_pending();
 /// Waits for all runs.
 void wait();
+/// How many compiled programs are in memory.
+size_t programs_cached();
 /// The number of the latest compiled run, and whether that run and all before it have ended. Neither waits for a run.
 uint64_t latest_run();
 bool has_ended(uint64_t run);

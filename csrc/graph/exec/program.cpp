@@ -125,7 +125,9 @@ std::vector<runtime::BufferPtr> Program::arguments(const Trace& trace) const {
   std::vector<runtime::BufferPtr> buffers;
   std::map<DType, std::string> scalars;
   for (const ArrayPtr& input : trace.inputs) {
-    if (input->number) {
+    if (input->is_random_key && !runtime::has_64_bit_types()) {
+      append(scalars[DType::I64], int64_t{static_cast<int32_t>(input->number->integer)});
+    } else if (input->number) {
       input->number->append_to(scalars[input->number->dtype]);
     } else {
       buffers.push_back(interface.placement.partitioned || runtime::is_staged(*input->buffer) ? placed(*input)
@@ -212,5 +214,6 @@ void wait_for_compiles() {
 }
 
 int64_t programs_made() { return made; }
+size_t cache_size() { return programs().size(); }
 
 }  // namespace lazuli::graph

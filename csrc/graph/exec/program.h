@@ -71,6 +71,8 @@ class Compilation {
 void wait_for_compiles();
 /// How many graphs were compiled or loaded, since the process began.
 int64_t programs_made();
+/// How many of them are in the cache. Needs the launch lock.
+size_t cache_size();
 
 /// The report of a compilation.
 struct Compile {

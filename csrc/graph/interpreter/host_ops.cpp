@@ -45,6 +45,11 @@ bool are_bags(const Signature& /*signature*/, const Stack& a) {
          (offsets.numel() == 0 || (offsets[0].item<int64_t>() == 0 && all_below(offsets.diff(), INT64_MAX)));
 }
 
+bool are_group_ends(const Signature& /*signature*/, const Stack& a) {
+  const Tensor& ends = a[2].toTensor();
+  return all_below(ends, INT64_MAX) && all_below(ends.diff(), INT64_MAX);
+}
+
 // The sizes of the results that only the backward op reads depend on which of its paths the CPU kernel takes.
 Tensors embedding_bag(const Signature& signature, Stack& arguments, const Tensors& /*operands*/) {
   Tensors results = call_op(*signature.aten->op, std::move(arguments));
@@ -77,6 +82,9 @@ Tensors randperm(const Signature& signature, Stack& /*arguments*/, const Tensors
   return {order.to(scalar_type_of(signature.results[0]->type.dtype))};
 }
 
+// ATen leaves what lies beyond the last group uninitialised.
+Tensors by_lowering(const Signature& /*signature*/, Stack& /*arguments*/, const Tensors& /*operands*/) { return {}; }
+
 bool always(const Signature& /*signature*/) { return true; }
 
 bool asks_to_accumulate(const Signature& signature) {
@@ -96,6 +104,7 @@ bool asks_to_accumulate(const Signature& signature) {
     register_host_op("aten::_embedding_bag aten::_embedding_bag_forward_only", {are_bags, embedding_bag, always}) &&
     register_host_op("aten::_embedding_bag_backward aten::_embedding_bag_per_sample_weights_backward",
                      {.run = embedding_bag_backward, .accumulates = always}) &&
+    register_host_op("aten::_grouped_mm", {.is_valid = are_group_ends, .run = by_lowering}) &&
     register_host_op("aten::randperm", {.run = randperm});
 
 }  // namespace

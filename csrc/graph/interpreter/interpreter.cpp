@@ -9,6 +9,7 @@
 #include "graph/aten/clean_state.h"
 #include "graph/aten/host_buffer.h"
 #include "graph/emit/module.h"
+#include "graph/interpreter/control_flow.h"
 #include "graph/interpreter/method.h"
 #include "graph/interpreter/views.h"
 
@@ -79,7 +80,7 @@ void verify(const Signature& signature, size_t index, const at::Tensor& actual, 
   auto scale = b.abs().nan_to_num(0, 0).max().item<double>();
   Verification rule(signature, index);
   if (error > rule.tolerance * (scale + rule.tolerance))
-    std::rethrow_exception(rule.check.error(std::bit_cast<int64_t>(error)));
+    std::rethrow_exception(rule.check.error(std::bit_cast<int32_t>(static_cast<float>(error))));
 }
 
 class Interpreter {
@@ -149,6 +150,10 @@ class Interpreter {
       Tensors outputs = run(**body, std::move(operands));
       auto next = outputs.begin();
       return hlo::map_vector(types, [&](const auto& type) { return type ? std::move(*next++) : at::Tensor(); });
+    }
+    if (signature->get<ControlFlow>() != nullptr) {
+      return run_control_flow(*signature, std::move(operands),
+                              [&](const Graph& body, Tensors inputs) { return run(body, std::move(inputs)); });
     }
     if (signature->get<KernelPtr>() != nullptr) return call(method, method.fallback(operands), operands);
     if (std::ranges::all_of(types, [](const auto& type) { return !type || type->type.numel() == 0; })) {

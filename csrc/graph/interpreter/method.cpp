@@ -32,8 +32,8 @@ Method::Method(SignaturePtr given, std::shared_ptr<const Settings> settings)
   }
   if (signature->get<Resharding>() != nullptr) needs_xla = "it has a sharding";
   if (std::ranges::any_of(kernels, &Kernel::needs_xla)) needs_xla = "it has a custom call, or a kernel that emits";
-  if (const auto* body = signature->get<GraphPtr>()) {
-    for (const Graph::Instruction& instruction : (*body)->instructions) {
+  for (const GraphPtr& body : signature->bodies()) {
+    for (const Graph::Instruction& instruction : body->instructions) {
       if (needs_xla.empty()) needs_xla = of(instruction.signature, settings_)->needs_xla;
     }
   }

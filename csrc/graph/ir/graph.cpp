@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "config/settings.h"
+
 namespace lazuli::graph {
 namespace {
 
@@ -26,10 +28,15 @@ class Tracer {
     nodes_.push_back(node);
   }
 
+  // What is already an input ends the walk, even if a node makes it.
+  void reach(const ArrayPtr& array) {
+    if (array->visit.walk != walk_) reach(array->node);
+  }
+
   // Returns all that the nodes reached so far need, in the order of recording, which is a topological one.
   const std::vector<NodePtr>& reach_operands() {
     for (size_t i = 0; i < nodes_.size(); ++i) {  // NOLINT(modernize-loop-convert): it grows.
-      for (const ArrayPtr& operand : nodes_[i]->operands) reach(operand->node);
+      for (const ArrayPtr& operand : nodes_[i]->operands) reach(operand);
     }
     if (!std::ranges::is_sorted(nodes_, {}, &Node::sequence)) std::ranges::sort(nodes_, {}, &Node::sequence);
     return nodes_;
@@ -91,7 +98,7 @@ class Tracer {
   }
 
   Trace finish(std::span<const ArrayPtr> outputs) {
-    for (const ArrayPtr& output : outputs) reach(output->node);
+    for (const ArrayPtr& output : outputs) reach(output);
     add_instructions();
     for (const ArrayPtr& output : outputs) add_output(output);
     return take();
@@ -99,9 +106,13 @@ class Tracer {
 
   // A body's inputs differ from call to call, so only a top-level graph knows their shardings.
   Trace take() {
+    bool constant_numbers = settings()->constant_numbers;
     for (size_t i = 0; first_sequence_ == 0 && i < trace_.inputs.size(); ++i) {
       const runtime::BufferPtr& buffer = trace_.inputs[i]->buffer;
-      if (buffer) trace_.graph.inputs[i].sharding = runtime::sharding_of(*buffer);
+      Graph::Input& input = trace_.graph.inputs[i];
+      if (buffer) input.sharding = runtime::sharding_of(*buffer);
+      if (constant_numbers && input.kind == Graph::Input::Kind::Number)
+        input.constant = std::make_shared<Number>(*trace_.inputs[i]->number);
     }
     return std::move(trace_);
   }
@@ -160,6 +171,7 @@ std::string Graph::key() const {
     append(key, input.kind);
     append(key, input.donatable);
     append(key, reinterpret_cast<uintptr_t>(input.sharding));
+    if (input.constant) input.constant->append_to(key += 'c');
   }
   for (const Instruction& instruction : instructions) append(key, instruction.signature->id);
   for (const auto* ids : {&operands, &outputs}) {

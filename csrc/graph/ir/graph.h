@@ -14,6 +14,8 @@ struct Graph {
     /// Nothing outside the graph can reach this array, so its buffer may be donated.
     bool donatable = false;
     const hlo::Sharding* sharding = hlo::Sharding::unmarked();
+    /// A number's value, under `Settings::constant_numbers`.
+    std::shared_ptr<const Number> constant{};
   };
   struct Instruction {
     SignaturePtr signature;
@@ -46,6 +48,19 @@ struct Graph {
   int result_count = 0;
 };
 
+/// The inputs of one of the bodies of a branch or a loop: `arguments`, then its trailing operands, of which the random
+/// keys go through `fold`.
+template <typename Items>
+Items inputs_of_body(const Signature& signature, size_t body, Items arguments, const Items& operands, auto fold) {
+  size_t next = signature.visible_operands;
+  for (const GraphPtr& earlier : signature.bodies().first(body)) next += earlier->inputs.size() - arguments.size();
+  for (const Graph::Input& input : std::span(signature.bodies()[body]->inputs).subspan(arguments.size())) {
+    arguments.push_back(input.kind == Graph::Input::Kind::RandomKey ? fold(operands[next]) : operands[next]);
+    ++next;
+  }
+  return arguments;
+}
+
 /// A graph with the data that it stands for.
 struct Trace {
   Graph graph;
@@ -69,6 +84,7 @@ Trace trace_to_run(std::vector<NodePtr> roots);
 /// All that `outputs` need, with just those outputs.
 Trace trace_to_print(std::span<const ArrayPtr> outputs);
 /// The part of a scope between `arguments` and `outputs`. The inputs are the arguments, then whatever else it uses.
+/// An argument may be a result of one of its nodes.
 Trace trace_scope(const Scope& scope, std::span<const ArrayPtr> arguments, std::span<const ArrayPtr> outputs);
 
 /// Records the graph's instructions again, on other inputs, and returns its outputs.

@@ -45,7 +45,7 @@ void add_effect(const Settings& settings, const Graph& graph, std::set<uint64_t>
     }
     if (signature.has_products) effect += settings.matmul_precision;
     effect += ';';
-    if (const auto* decomposition = signature.get<GraphPtr>()) add_effect(settings, **decomposition, seen, effect);
+    for (const GraphPtr& body : signature.bodies()) add_effect(settings, *body, seen, effect);
   }
 }
 

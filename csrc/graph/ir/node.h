@@ -21,6 +21,7 @@ struct Node;
 struct Source {
   std::string file;
   int line = 0;
+  std::string prefix{};  // Of the op's name in the HLO.
 };
 using SourcePtr = std::shared_ptr<const Source>;
 

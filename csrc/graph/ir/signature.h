@@ -5,6 +5,7 @@
 #include <complex>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -62,17 +63,44 @@ struct Resharding {
 /// A strided read or write of a view. The first operand is the storage, and a write has the new elements as its second.
 struct View : Geometry {};
 
+/// A branch or a loop. Each body takes the visible operands, or a loop's current ones, then its own run of the trailing
+/// operands. In a loop, each random key among those is folded with the iteration.
+struct ControlFlow {
+  enum class Kind : uint8_t {
+    Cond,   // The first operand chooses the first body, or else the second.
+    While,  // The bodies are the condition and the step. The last result counts the iterations.
+    Scan    // The first operands and results are the carry. The body takes and gives a row of each of the others.
+  };
+
+  Kind kind;
+  std::vector<GraphPtr> bodies{};
+  // For a scan.
+  size_t carried = 0;
+  int64_t length = 0;
+  bool reverse = false;
+};
+
 /// How an op is computed: by its lowering, by its decomposition into other instructions, by a fallback kernel on the
 /// CPU, or as one of the backend's own instructions.
-using Definition = std::variant<std::monostate, const lowering::Lowering*, GraphPtr, KernelPtr, View, Resharding>;
+using Definition =
+    std::variant<std::monostate, const lowering::Lowering*, GraphPtr, KernelPtr, View, Resharding, ControlFlow>;
 
 uint64_t new_signature_id();
+
+/// The attribute of a user's backward composite that says which of its results are wanted.
+inline constexpr std::string_view kWantedGradients = "needs_input_grad";
 
 struct Signature {
   /// The definition if it is a `T`, and otherwise null.
   template <typename T>
   const T* get() const {
     return std::get_if<T>(&definition);
+  }
+
+  /// The graphs that its definition has.
+  std::span<const GraphPtr> bodies() const {
+    if (const auto* flow = get<ControlFlow>()) return flow->bodies;
+    return {get<GraphPtr>(), get<GraphPtr>() != nullptr ? size_t{1} : 0};
   }
 
   /// Whether its lowering takes random keys.

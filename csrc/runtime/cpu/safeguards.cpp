@@ -85,7 +85,7 @@ class Pass {
     while (blocks_.back().indent > line.indent) blocks_.pop_back();
     if (blocks_.back().indent < line.indent) {
       Text owner = blocks_.back().latest_op;
-      blocks_.push_back({line.indent, owner.empty() || owner == "while"});
+      blocks_.push_back({line.indent, owner.empty() || owner == "while" || owner == "if"});
     }
     if (!line.text.starts_with('}') && !line.text.starts_with('^')) blocks_.back().latest_op = line.op;
 

@@ -40,11 +40,25 @@ py::tuple index_of(const hlo::Tile& tile) {
 
 py::tuple without_padding(const hlo::Ints& sizes) { return index_of({hlo::Ints(sizes.size(), 0), sizes}); }
 
+// For a platform without 64-bit types. Floats are rounded, but integers must fit.
+py::object narrowed(const py::object& wide, hlo::DType dtype) {
+  py::object narrow = wide.attr("astype")(numpy_name(hlo::narrowed(dtype)));
+  if (hlo::is_integer(dtype) && !py::module_::import("numpy").attr("array_equal")(narrow, wide).cast<bool>()) {
+    throw Error(hlo::str("the platform ", device_type(),
+                         " has no 64-bit types, so it expected integers that fit 32 bits, ", "but got some from ",
+                         std::string(py::str(wide.attr("min")())), " to ", std::string(py::str(wide.attr("max")()))));
+  }
+  return narrow;
+}
+
+bool is_narrowed(hlo::DType dtype) { return !client().config.has_64_bit_types && hlo::narrowed(dtype) != dtype; }
+
 // With a null sharding, there is one shard, for one device.
 BufferPtr put(const Type& type, const Sharding* sharding, const py::list& shards) {
   const Client& c = client();
   const Sharding* actual = sharding != nullptr ? sharding : Sharding::unmarked();
   Type shard = actual->shard_type(type);
+  for (size_t i = 0; i < shards.size() && is_narrowed(type.dtype); ++i) shards[i] = narrowed(shards[i], type.dtype);
   std::set<const void*> seen;  // jaxlib fails if some of the shards start at one address, and others do not.
   for (size_t i = 0; i < shards.size() && actual->is_split(); ++i) {
     py::array given = shards[i];
@@ -76,8 +90,9 @@ py::array fetch(const Buffer& buffer, size_t n) {
   if (buffer.place == Place::AllDevices) array = held.attr("_arrays")[py::int_(n)];
   if (client().config.platform == "CPU")
     return view_of(PyLong_AsVoidPtr(array.attr("unsafe_buffer_pointer")().ptr()), type);
-  py::tuple fetched = array.attr("_single_device_array_to_np_array_did_copy")();
-  return py::array::ensure(fetched[0], py::array::c_style);
+  py::object fetched = array.attr("_single_device_array_to_np_array_did_copy")()[py::int_(0)];
+  if (is_narrowed(type.dtype)) fetched = fetched.attr("astype")(numpy_name(type.dtype));
+  return py::array::ensure(fetched, py::array::c_style);
 }
 
 py::array fetch_whole(const Buffer& buffer) {

@@ -137,8 +137,8 @@ Client::Client(ClientConfig configuration) : config(std::move(configuration)) {
 }
 
 py::object Client::abstract_value(const hlo::Type& of) const {
-  return record("shape"_a = py::tuple(py::cast(of.shape)), "dtype"_a = py::dtype(std::string(numpy_name(of.dtype))),
-                "weak_type"_a = false);
+  py::dtype dtype(std::string(numpy_name(config.has_64_bit_types ? of.dtype : narrowed(of.dtype))));
+  return record("shape"_a = py::tuple(py::cast(of.shape)), "dtype"_a = dtype, "weak_type"_a = false);
 }
 
 py::object Client::array_sharding(const hlo::Sharding* sharding) const {
@@ -172,6 +172,7 @@ void start() {
 }
 
 bool started() { return the_config != nullptr; }
+bool has_64_bit_types() { return !started() || the_config.load()->has_64_bit_types; }
 
 void start_client() {
   if (the_client == nullptr) with_python("start", [] { client(); });

@@ -13,9 +13,11 @@
 namespace lazuli::runtime {
 namespace {
 
-CompileOptions cpu_options(const Placement& placement) {
+CompileOptions cpu_options(const std::string& stablehlo, const Placement& placement) {
   // This pass would drop the barriers that keep recomputation apart from the forward pass.
   std::string disabled = "cse_barrier_expander";
+  // This one compiles a small loop as a single function, which can hold no barrier. XLA's own loops have none.
+  if (stablehlo.find("stablehlo.while") != std::string::npos) disabled += ",small-while-loop-hoisting";
   CompileOptions options;
   if (placement.partitioned) {  // By default, all of FSDP's weights and gradients would be whole at once.
     disabled += ",cpu-all-reduce-combiner";
@@ -42,10 +44,11 @@ CompileOptions cuda_options(const Placement& placement, bool deterministic) {
   return options;
 }
 
-py::list compile_options(const Client& c, const Placement& placement, const Executable::Options& given) {
+py::list compile_options(const Client& c, const std::string& stablehlo, const Placement& placement,
+                         const Executable::Options& given) {
   CompileOptions options = given.custom;                 // An insertion keeps what is there.
   options.emplace("xla_allow_excess_precision", false);  // Round each bf16 result, as eager does.
-  if (c.config.platform == "CPU") options.merge(cpu_options(placement));
+  if (c.config.platform == "CPU") options.merge(cpu_options(stablehlo, placement));
   if (c.config.platform == "CUDA") options.merge(cuda_options(placement, given.deterministic));
   return py::cast(options).attr("items")();
 }
@@ -108,7 +111,7 @@ std::pair<py::object, Executable::Origin> load_or_compile(const Client& c, const
                                                           const Placement& placement,
                                                           const Executable::Options& given) {
   using enum Executable::Origin;
-  py::list overrides = compile_options(c, placement, given);
+  py::list overrides = compile_options(c, stablehlo, placement, given);
   py::object options = options_for(c, placement, overrides);
   py::object devices = c.xla.attr("DeviceList")(py::tuple(devices_of(c, placement)));
   std::optional<DiskCache> cache;

@@ -86,6 +86,8 @@ DISK_CACHE_MAX_MIB = _count("XLA_PERSISTENT_CACHE_MAX_MIB", 2048, "The disk cach
 PLATFORM = _text("PJRT_DEVICE", "CPU", "The platform")
 PLUGIN_PATH = _text("PJRT_LIBRARY_PATH", "", "The platform's PJRT plugin")
 TPU_LIBRARY = _text("TPU_LIBRARY_PATH", "", "The TPU's plugin; by default libtpu's")
+NEURON_LIBRARY = _text("NEURON_LIBRARY_PATH", "", "Neuron's plugin; by default libneuronxla's")
+NEURON_CORES = _count("NEURONCORE_NUM_DEVICES", 1, "The processes that `launch` starts on Neuron")
 CPU_DEVICES = _count("CPU_NUM_DEVICES", 1, "The devices of a process on the CPU platform")
 BLOCK_CACHE = _flag("XLA_CPU_BLOCK_CACHE", "Patch jaxlib's allocator to reuse large blocks", default=True)
 GPU_DEVICES = _count("GPU_NUM_DEVICES", 0, "The processes that `launch` starts on CUDA; by default one for each GPU")
@@ -133,6 +135,11 @@ _IGNORED = {
         "XLA_AUTO_SPMD XLA_DISABLE_FUNCTIONALIZATION XLA_EXPERIMENTAL XLA_NO_SPECIAL_SCALARS RATE_TRACKER_SMOOTHING"
     ),
 }
+
+
+def set_unless_set(**values: object) -> None:
+    """Give a plugin's own variables these values, where the user has given none."""
+    os.environ.update({name: str(value) for name, value in values.items() if name not in os.environ})
 
 
 def warn_of_ignored_variables() -> None:

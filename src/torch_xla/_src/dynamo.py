@@ -10,8 +10,8 @@ from torch.utils.checkpoint import checkpoint
 from torch_xla import _XLAC
 from torch_xla._src.capture.context import can_record
 from torch_xla._src.capture.forward_backward import RecordedForwardBackward, Unrepeatable
-from torch_xla._src.composites.builder import build_composites, graph_modules
 from torch_xla._src.diagnostics import explain
+from torch_xla._src.util import graph_modules
 
 _MAX_RECORDINGS = 64
 _Recording = tuple[RecordedForwardBackward, pytree.TreeSpec | None]  # None for a flat tuple, as Dynamo returns.
@@ -36,7 +36,6 @@ class _CompiledGraph:
             for node in part.graph.nodes:
                 if getattr(node.target, "__name__", "") == "tag_activation_checkpoint":
                     node.target = _checkpoint
-        build_composites(module)
         self._module = module
         self._recordings: dict[object, _Recording | None] = {}
 

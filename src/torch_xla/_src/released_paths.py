@@ -11,7 +11,7 @@ MOVED = {
     "_cache": "runtime.platform",
     "_callbacks": "callbacks",
     "_compile": "compile_api",
-    "_composite": "composites.marking",
+    "_composite": "marking.api",
     "_composite_list": "composites.op_list",
     "_device_module": "runtime.device_module",
     "_devices": "runtime.devices",

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -31,6 +31,28 @@ def outside_dynamo(function: Callable[P, R]) -> Callable[P, R]:
 def tensors_in(tree: object) -> list[Tensor]:
     """Return the tensors in a nest of containers, in order."""
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def flatten_tensors(tree: R) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], R]]:
+    """Return the tensors in a nest of containers, and a function that rebuilds it with other tensors."""
+    leaves, structure = pytree.tree_flatten(tree)
+    outline = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+
+    def rebuild(tensors: Sequence[Tensor]) -> Any:
+        new = iter(tensors)
+        return pytree.tree_unflatten([next(new) if leaf is Tensor else leaf for leaf in outline], structure)
+
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor)], rebuild
+
+
+def is_differentiable(tensor: Tensor) -> bool:
+    """Return whether the tensor's dtype has gradients."""
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def graph_modules(module: "torch.fx.GraphModule") -> Iterator["torch.fx.GraphModule"]:
+    """Yield the module and its subgraphs."""
+    return (part for part in module.modules() if isinstance(part, torch.fx.GraphModule))
 
 
 def bullets(items: Sequence[str]) -> str:

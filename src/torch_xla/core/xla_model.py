@@ -15,7 +15,9 @@ from torch_xla._src.cluster.collectives import *  # noqa: F403
 from torch_xla._src.cluster.collectives import _fetch_gradients as _fetch_gradients
 from torch_xla._src.cluster.collectives import reduce_gradients
 from torch_xla._src.cluster.replica_ops import Groups
+from torch_xla._src.composites.xla_ops import XLA_LIB as XLA_LIB
 from torch_xla._src.data import aliases, atomic
+from torch_xla._src.data.nested import ToXlaTensorArena as ToXlaTensorArena
 from torch_xla._src.data.nested import materialize, to_device
 from torch_xla._src.runtime.devices import DeviceLike, resolve
 from torch_xla._src.runtime.step import add_step_closure as add_step_closure

@@ -33,18 +33,17 @@ class ParallelLoader:
             raise NotImplementedError(f"ParallelLoader(): a process has one xla device, got {len(devices)}")
         if batches_per_execution < 1:
             raise ValueError(f"ParallelLoader(): batches_per_execution must be positive, got {batches_per_execution}")
-        self._batches = _DeviceBatches(cpu_loader, torch.device(devices[0]), batches_per_execution, input_sharding)
+        self.batches_per_execution = batches_per_execution
+        self._loader, self._source = cpu_loader, iter(cpu_loader)
+        self._device, self._sharding = torch.device(devices[0]), input_sharding
 
-    def per_device_loader(self, device: torch.device | str) -> "_DeviceBatches":
-        """Return an iterator over the batches on `device`. It syncs between batches and at the end."""
-        asked, own = torch.device(device), self._batches.device
-        if (asked.type, asked.index or 0) != (own.type, own.index or 0):
-            raise ValueError(f"per_device_loader(): this loader serves {own}, not {device}")
-        return self._batches
+    def per_device_loader(self, device: torch.device | str) -> "PerDeviceLoader":
+        """Return an iterator over the batches on `device`."""
+        return PerDeviceLoader(self, device)
 
     def close(self) -> None:
         """End the pass early."""
-        self._batches.source = iter(())
+        self._source = iter(())
 
 
 class MpDeviceLoader:
@@ -70,25 +69,26 @@ class MpDeviceLoader:
         return getattr(self._loader, name)
 
 
-class _DeviceBatches(Iterator[Any]):
-    def __init__(self, loader: Any, device: torch.device, batches_per_execution: int, sharding: object) -> None:
-        self.device = device
-        self._sharding = sharding
-        self.source = iter(loader)
-        self._loader = loader
-        self._batches_per_execution = batches_per_execution
+class PerDeviceLoader(Iterator[Any]):
+    """The batches of `loader` on `device`. It syncs between batches and at the end."""
+
+    def __init__(self, loader: ParallelLoader, device: torch.device | str) -> None:
+        asked, own = torch.device(device), loader._device
+        if (asked.type, asked.index or 0) != (own.type, own.index or 0):
+            raise ValueError(f"per_device_loader(): this loader serves {own}, not {device}")
+        self._parent: Any = loader
         self._served = 0
 
     def __len__(self) -> int:
-        return len(self._loader)
+        return len(self._parent._loader)
 
     def __next__(self) -> Any:
-        if self._served % self._batches_per_execution == 0:
+        if self._served % self._parent.batches_per_execution == 0:
             torch_xla.sync()
         try:
-            batch = next(self.source)
+            batch = next(self._parent._source)
         except StopIteration:
             torch_xla.sync()
             raise
         self._served += 1
-        return to_device(batch, self.device, self._sharding)
+        return to_device(batch, self._parent._device, self._parent._sharding)

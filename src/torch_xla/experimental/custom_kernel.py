@@ -2,6 +2,10 @@
 
 import torch
 
+from torch_xla._src.composites.xla_ops import XLA_LIB as XLA_LIB
+from torch_xla._src.spmd.marking import mark_sharding_with_gradients
+from torch_xla._src.spmd.mesh import Mesh, PartitionSpec, mesh_or_global
+
 
 def flash_attention(
     q: torch.Tensor,
@@ -13,15 +17,17 @@ def flash_attention(
     sm_scale: float = 1.0,
     *,
     ab: torch.Tensor | None = None,
-    partition_spec: object = None,
-    mesh: object = None,
+    partition_spec: PartitionSpec | None = None,
+    mesh: Mesh | None = None,
 ) -> torch.Tensor:
     """Return `softmax((q @ k.mT + ab) * sm_scale) @ v` for `[batch, heads, length, width]` operands.
 
     The scores are not scaled by default. A query sees only the keys with its segment id; ids are `[batch, length]`.
+    `partition_spec` shards `q`, `k` and `v` on `mesh`, by default the global one.
     """
-    if partition_spec is not None or mesh is not None:
-        raise NotImplementedError("flash_attention() takes no partition_spec or mesh: use xs.mark_sharding on q, k, v")
+    if partition_spec is not None:
+        mesh = mesh_or_global("flash_attention", mesh)
+        q, k, v = (mark_sharding_with_gradients(each.clone(), mesh, partition_spec) for each in (q, k, v))
     if (q_segment_ids is None) != (kv_segment_ids is None):
         raise ValueError("flash_attention(): expected both q_segment_ids and kv_segment_ids, or neither")
     mask = None if ab is None else (ab * sm_scale).to(q.dtype)

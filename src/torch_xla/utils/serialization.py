@@ -1,3 +1,5 @@
 """Saving with one file per storage, so that the host holds only one at a time."""
 
-from torch_xla._src.data.serialization import *  # noqa: F403
+from torch_xla._src.data.serialization import TensorReference, load, save
+
+__all__ = ["TensorReference", "load", "save"]

@@ -1,10 +1,12 @@
 """Small helpers that example programs use."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch_xla._src import config
+from torch_xla._src.cluster import kv_store
 
 
 class SampleGenerator:
@@ -26,6 +28,12 @@ class SampleGenerator:
 
     def __len__(self) -> int:
         return self._sample_count
+
+
+def get_free_tcp_ports(count: int = 1) -> list[int]:
+    """Return this many ports that are free now on the loopback address."""
+    with contextlib.ExitStack() as stack:
+        return [stack.enter_context(kv_store.listen("127.0.0.1")).getsockname()[1] for _ in range(count)]
 
 
 def getenv_as(name: str, type: Callable[[str], Any], defval: Any = None) -> Any:

@@ -3,6 +3,7 @@
 // channels those products would be too shallow, so the input is padded and read through an implicit im2col.
 #include "kernels/cpu/math/convolution.h"
 
+#include "kernels/cpu/math/depthwise.h"
 #include "kernels/cpu/math/gemm.h"
 
 namespace lazuli::kernels {
@@ -123,11 +124,6 @@ Matrix tap_of(const Matrix& block, int64_t tap, int64_t taps) {
   return matrix;
 }
 
-Matrix repeat_row(Matrix row, int64_t rows) {
-  row.rows = {rows, 0};
-  return row;
-}
-
 /// The block size along one channel dimension of the weight, so that with kChannelBlock on the other it fits in L2.
 int64_t channel_step(int64_t channels, int64_t taps) {
   return block_size(channels, std::max(kFewChannels, kWeightBlock / kChannelBlock / taps), kFewChannels);
@@ -202,17 +198,19 @@ void weight_gradient_block(const Convolution& shape, const Matrix& input, const 
 
 void convolve(const Convolution& shape, const Matrix& input, const Matrix& weight, const Matrix& bias,
               const Matrix& output) {
+  if (shape.depthwise) return filter_channels(shape, false, input, weight, bias, output);
   if (input.cols.size >= kFewChannels) return sum_over_taps(shape, false, input, weight, bias, output);
   parallel_gemm({Im2col(shape, input).matrix(), weight.transposed(), {output, repeat_row(bias, output.rows.size)}});
 }
 
 void convolve_transposed(const Convolution& shape, const Matrix& output, const Matrix& weight, const Matrix& bias,
                          const Matrix& input) {
-  sum_over_taps(shape, true, output, weight, bias, input);
+  (shape.depthwise ? filter_channels : sum_over_taps)(shape, true, output, weight, bias, input);
 }
 
 void convolve_weight_gradient(const Convolution& shape, const Matrix& input, const Matrix& grad_output,
                               const Matrix& grad_weight) {
+  if (shape.depthwise) return filter_channels_weight_gradient(shape, input, grad_output, grad_weight);
   if (input.cols.size < kFewChannels) {
     return parallel_gemm({Im2col(shape, input).matrix().transposed(), grad_output, {grad_weight.transposed()}});
   }

@@ -1,4 +1,4 @@
-// Convolution over up to three dimensions, without groups, and its gradients.
+// Convolution over up to three dimensions, without groups or depthwise, and its gradients.
 #pragma once
 
 #include <array>
@@ -14,6 +14,7 @@ struct Convolution {
   };
   int64_t batch = 1;
   std::array<Dimension, 3> dimensions;
+  bool depthwise = false;  ///< Each channel has a filter of its own, so the weight is [channels, taps].
 };
 
 /// `bias` is a single row, or absent.

@@ -211,6 +211,23 @@ void parallel_gemm(int64_t count, const std::function<Gemm(int64_t)>& product) {
   });
 }
 
+void parallel_gemm(const std::vector<Gemm>& products) {
+  const auto work = [](const Gemm& each) { return each.a.rows.size * each.b.cols.size * each.a.cols.size; };
+  int64_t total = 0;
+  for (const Gemm& product : products) total += work(product);
+  const int64_t threads = threads_for(total);
+  std::vector<std::tuple<Gemm, Grid, int64_t>> blocks;
+  for (const Gemm& product : products) {
+    const Gemm turned = oriented(product);
+    const Grid grid(turned, ceil_div(threads * work(product), total));
+    for (int64_t block = 0; block < grid.size(); ++block) blocks.emplace_back(turned, grid, block);
+  }
+  run_tasks(std::ssize(blocks), threads, [&](int64_t task) {
+    const auto& [product, grid, block] = blocks[task];
+    grid.compute(product, block);
+  });
+}
+
 PackedMatrix::PackedMatrix(const Matrix& b)
     : depth_(round_up_to_odd(b.rows.size)), panels_(depth_ * round_up(b.cols.size, simd().panel_width)) {
   simd().pack(b, {panels_.data(), depth_});

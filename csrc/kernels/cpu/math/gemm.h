@@ -22,6 +22,9 @@ inline void parallel_gemm(const Gemm& product) {
   parallel_gemm(1, [&](int64_t) { return product; });
 }
 
+/// Products of different shapes.
+void parallel_gemm(const std::vector<Gemm>& products);
+
 /// A right operand packed once for many products.
 class PackedMatrix {
  public:

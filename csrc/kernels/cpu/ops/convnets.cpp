@@ -45,10 +45,12 @@ struct ConvolutionArguments {
         transposed(call["transposed"].toBool()),
         groups(call["groups"].toInt()) {}
 
-  /// oneDNN is faster for grouped convolutions, and for bfloat16 where the CPU has instructions for it.
+  bool is_depthwise() const { return groups > 1 && weight.size(0) == groups && weight.size(1) == 1; }
+
+  /// oneDNN is faster for other groups, and for products in bfloat16 where the CPU has instructions for it.
   bool uses_own_kernel() const {
-    return groups == 1 && are_matrix_types({input, weight}) &&
-           (input.scalar_type() == at::kFloat || !has_bfloat16_gemm());
+    return are_matrix_types({input, weight}) &&
+           (is_depthwise() || (groups == 1 && (input.scalar_type() == at::kFloat || !has_bfloat16_gemm())));
   }
 
   /// Whether these arguments are valid, and give an output of this shape.
@@ -75,7 +77,7 @@ struct ConvolutionArguments {
 
   /// For a transposed convolution, this is the convolution from its output to its input.
   Convolution shape(const at::Tensor& output) const {
-    Convolution shape{input.size(0), {}};
+    Convolution shape{input.size(0), {}, is_depthwise()};
     const int64_t rank = input.dim() - 2;
     for (int64_t d = 0; d < rank; ++d) {
       shape.dimensions.at(3 - rank + d) = {(transposed ? output : input).size(2 + d),

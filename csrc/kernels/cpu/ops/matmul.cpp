@@ -121,6 +121,44 @@ void run_mm(const KernelCall& call) {
 }
 CPU_KERNEL("aten::mm aten::mm.dtype", accepts_mm, run_mm, "ik,kj->ij");
 
+bool accepts_grouped_mm(KernelCall& call) {
+  const at::Tensor a = call.tensor("self");
+  const at::Tensor b = call.tensor("mat2");
+  const at::Tensor ends = call.tensor("offs");
+  if (!ends.defined()) return a.dim() == 3 && b.dim() == 3 && accepts_bmm(call);
+  const at::Tensor& grouped = a.dim() == 3 ? a : b.dim() == 3 ? b : call.result();
+  request_layout(call, row_major, {"offs"}, {});
+  return are_matrix_types({a, b, call.result()}) && !call.tensor("bias").defined() &&
+         a.dim() + b.dim() + call.result().dim() == 7 && a.size(-1) == b.size(-2) && ends.scalar_type() == at::kInt &&
+         have_sizes({ends}, grouped.size(0));
+}
+// The groups cut the dimension that the two matrices among the operands and the result share.
+void run_grouped_mm(const KernelCall& call) {
+  const at::Tensor a = call.tensor("self");
+  const at::Tensor b = call.tensor("mat2");
+  const at::Tensor ends = call.tensor("offs");
+  const at::Tensor& out = call.result();
+  if (!ends.defined()) return run_bmm(call);
+  const int64_t length = b.dim() == 3 ? a.size(0) : a.dim() == 3 ? b.size(1) : b.size(0);
+  int64_t first = 0;
+  const auto part = [&](const at::Tensor& x, int64_t group, int64_t end, bool cuts_rows) {
+    if (x.dim() == 3) return as_matrix(x, {1}, {2}).shifted(group * x.stride(0));
+    return cuts_rows ? as_rows(x).slice_rows(first, end - first) : as_rows(x).slice_cols(first, end - first);
+  };
+  std::vector<Gemm> products;
+  for (int64_t group = 0; group < ends.size(0); ++group) {
+    const int64_t end = std::clamp<int64_t>(ends.const_data_ptr<int32_t>()[group], first, length);
+    const Matrix result = part(out, group, end, b.dim() == 3);
+    if (end == first) fill(result, 0);
+    if (end > first)
+      products.push_back({part(a, group, end, b.dim() == 3), part(b, group, end, a.dim() == 2), {result}});
+    first = end;
+  }
+  if (out.dim() == 2) fill(part(out, 0, length, b.dim() == 3), 0);
+  parallel_gemm(products);
+}
+CPU_KERNEL("aten::_grouped_mm", accepts_grouped_mm, run_grouped_mm);
+
 /// `addend` broadcast to the shape of `out`.
 Matrix broadcast(const at::Tensor& addend, const Matrix& out) {
   Matrix matrix = as_rows(addend, std::min<int64_t>(addend.dim(), 1));

@@ -49,6 +49,11 @@ struct Matrix {
   }
 };
 
+inline Matrix repeat_row(Matrix row, int64_t rows) {
+  row.rows = {rows, 0};
+  return row;
+}
+
 inline Matrix float_matrix(float* data, int64_t rows, int64_t cols, int64_t row_stride) {
   return {data, Element::kFloat, {rows, row_stride}, {cols, 1}};
 }

@@ -2,6 +2,7 @@
 #include "kernels/cpu/simd/primitives.h"
 
 #include "kernels/cpu/simd/gemm.h"
+#include "kernels/cpu/simd/recurrent.h"
 #include "kernels/cpu/simd/rowwise.h"
 
 namespace lazuli::kernels::LAZULI_ISA {
@@ -29,6 +30,9 @@ constinit const Primitives kPrimitives = {
     .normalize = normalize,
     .normalize_backward = normalize_backward,
     .adam = adam,
+    .sum_products = sum_products,
+    .cell_step = cell_step,
+    .cell_step_backward = cell_step_backward,
     .column_sums = column_sums,
     .column_products = column_products,
     .column_affine = column_affine,

@@ -3,8 +3,10 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 #include "kernels/cpu/simd/matrix.h"
+#include "lowering/recurrent.h"
 
 namespace lazuli::kernels {
 
@@ -27,6 +29,11 @@ struct Epilogue {
 /// The coefficients of one step of Adam.
 struct AdamStep {
   float sign, shrink, penalty, average_weight, square_decay, square_weight, step_size, correction, eps;
+};
+
+/// How far one factor of a product lies from `x`, and the other from `y`.
+struct Term {
+  int64_t x, y;
 };
 
 struct Primitives {
@@ -76,6 +83,18 @@ struct Primitives {
 
   /// Updates x and its two moments in place.
   void (*adam)(AdamStep step, const float* grad, float* x, float* average, float* square, int64_t n);
+
+  /// out = start, or 0 if that is null, plus the product of x and y at each sum of an outer and an inner term.
+  void (*sum_products)(const float* x, const float* y, std::span<const Term> outer, std::span<const Term> inner,
+                       const float* start, float* out, int64_t n);
+
+  /// From the two parts of the gates, writes the next `hidden` and `saved`, and updates an LSTM's `cell`.
+  void (*cell_step)(lowering::Cell::Kind kind, const float* input, const float* recurrent, const float* previous,
+                    float* hidden, float* cell, float* saved, int64_t n);
+  /// Writes the gradient of the recurrent part of the gates, and for a GRU that of the other. `grad_cell` becomes that
+  /// of the previous cell, and `grad_hidden` the part of the previous state's that does not pass through the weight.
+  void (*cell_step_backward)(lowering::Cell::Kind kind, const float* saved, float* grad_hidden, float* grad_cell,
+                             float* grad_gates, float* grad_input, int64_t n);
 
   // These three take matrices with float rows, and an element of each array for each column.
   void (*column_sums)(const Matrix& x, float* out);

@@ -130,6 +130,32 @@ struct Normal {
   }
 }
 
+/// Takes as many vectors at once as hide the latency of the additions, and then ever fewer.
+template <int kVectors = 8>
+[[gnu::flatten]] void sum_products(const float* x, const float* y, std::span<const Term> outer,
+                                   std::span<const Term> inner, const float* start, float* out, int64_t n) {
+  const auto block = [&](int64_t i, int64_t count) {
+    Vec sums[kVectors];
+    unrolled<kVectors>([&](int v) { sums[v] = start != nullptr ? load(start + i + v * kLanes, count) : Vec{}; });
+    for (const Term far : outer) {
+      for (const Term near : inner) {
+        const float* a = x + far.x + near.x + i;
+        const float* b = y + far.y + near.y + i;
+        unrolled<kVectors>([&](int v) { sums[v] += load(a + v * kLanes, count) * load(b + v * kLanes, count); });
+      }
+    }
+    unrolled<kVectors>([&](int v) { store(out + i + v * kLanes, sums[v], count); });
+  };
+  if constexpr (kVectors == 1) {
+    for_each_vector(n, block);
+  } else {
+    int64_t i = 0;
+    for (; i + kVectors * kLanes <= n; i += kVectors * kLanes) block(i, kLanes);
+    if (i < n)
+      sum_products<kVectors / 2>(x + i, y + i, outer, inner, start != nullptr ? start + i : nullptr, out + i, n - i);
+  }
+}
+
 /// Takes eight rows at a time, so that memory is read nearly in order.
 [[gnu::flatten]] inline void column_sums(const Matrix& x, float* out) {
   constexpr int kRows = 8;

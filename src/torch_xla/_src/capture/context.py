@@ -20,6 +20,11 @@ def can_record(tensors: Sequence[Tensor]) -> bool:
     )
 
 
+def random_keys(count: int) -> list[int]:
+    """Draw this many keys from the device's default generator."""
+    return [_XLAC.next_random_key() for _ in range(count)]
+
+
 def _detach(tensor: Tensor) -> Tensor:
     return tensor.detach()
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from torch_xla import _XLAC
-from torch_xla._src.capture.context import capturing
+from torch_xla._src.capture.context import capturing, random_keys
 from torch_xla._src.util import gradients_of
 
 Function = Callable[[Sequence[Tensor]], Sequence[object]]
@@ -48,10 +48,6 @@ def _restoring_modes() -> Iterator[None]:
             while torch.autocast_increment_nesting() < depth:
                 pass
             torch.autocast_decrement_nesting()
-
-
-def _random_keys(count: int) -> list[int]:
-    return [_XLAC.next_random_key() for _ in range(count)]
 
 
 def _storages(tensors: Sequence[Tensor]) -> list[int]:
@@ -104,7 +100,7 @@ class RecordedForwardBackward:
         self._has_gradient = [each is not None for each in gradients]
         self._backward_draws = generator.get_offset() - offset - self._forward_draws
         generator.set_state(start)
-        keys = _random_keys(self._forward_draws + self._backward_draws)
+        keys = random_keys(self._forward_draws + self._backward_draws)
         self._backward = _XLAC.RecordedFunction(
             backward, incoming, [each for each in gradients if each is not None], keys
         )
@@ -121,7 +117,7 @@ class RecordedForwardBackward:
             with contextlib.nullcontext() if torch.is_grad_enabled() else torch.enable_grad():
                 results: Sequence[Tensor] = _apply(self, *tensors)
         else:
-            results = self._forward(tensors, _random_keys(self._forward_draws))
+            results = self._forward(tensors, random_keys(self._forward_draws))
         if self._written:
             with torch.no_grad():
                 torch._foreach_copy_([tensors[i] for i in self._written], list(results[count:]))
@@ -136,7 +132,7 @@ class RecordedForwardBackward:
 class _AutogradNode(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: RecordedForwardBackward, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.call, ctx.keys = call, _random_keys(call._forward_draws)
+        ctx.call, ctx.keys = call, random_keys(call._forward_draws)
         results, ctx.kept = call._forward.call_and_save(tensors, ctx.keys, len(call._like) + len(call._written))
         if torch._C._autograd._top_saved_tensors_default_hooks(False) is not None:
             ctx.save_for_backward(*ctx.kept.tensors)
@@ -160,7 +156,7 @@ class _AutogradNode(torch.autograd.Function):
         kept = ctx.kept or _XLAC.SavedTensors(saved)
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.kept = None
-        found = iter(call._backward.call_with(incoming, kept, ctx.keys + _random_keys(call._backward_draws)))
+        found = iter(call._backward.call_with(incoming, kept, ctx.keys + random_keys(call._backward_draws)))
         return None, *[next(found) if has else None for has in call._has_gradient]
 
 

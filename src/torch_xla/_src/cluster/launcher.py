@@ -13,7 +13,7 @@ from torch_xla._src.runtime import plugins, world
 
 def replicas_to_start() -> int:
     """Return how many processes `launch` starts: one for each of the host's devices, or 1 inside a job or SPMD."""
-    if world.process_count() > 1 or world.is_spmd():
+    if world.launched_count() > 1 or world.is_spmd():
         return 1
     return config.CPU_DEVICES.get() if _XLAC.device_type() == "CPU" else plugins.default().physical_chip_count()
 
@@ -44,7 +44,7 @@ def start(
 ) -> object:
     """Call `fn(index, *args)` in `count` new processes with a device each, or for a count of 1 in this one."""
     if count == 1:
-        if world.process_count() == 1 and not _XLAC.runtime_started():
+        if world.launched_count() == 1 and not _XLAC.runtime_started():
             plugins.default().configure_single_process()
         fn(world.global_ordinal(), *args)
         return None

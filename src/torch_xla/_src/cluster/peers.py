@@ -66,7 +66,7 @@ def _start_coordinator(host: str) -> bytes:
 def join() -> Peers | None:
     """Wait for the job's other processes, if it has any."""
     global _joined
-    rank, size = world.process_index(), world.process_count()
+    rank, size = world.launched_rank(), world.launched_count()
     if size == 1 or _joined is not None:
         return _joined
     host = kv_store.own_address()
@@ -113,8 +113,9 @@ def _gather(group: "dist.ProcessGroupGloo", payload: bytes) -> list[bytes]:
 
 def exchange(payload: bytes) -> list[bytes]:
     """Wait for all processes, and return their payloads. The runtime must have started."""
-    if _joined is None:
-        return [payload]
+    if _joined is None:  # No launcher started the job.
+        ranks = range(world.process_count())
+        return kv_store.barrier(ranks, "at a meeting of the processes", payload) if len(ranks) > 1 else [payload]
     with _lock:
         return _gather(_joined.group, payload)
 
@@ -143,7 +144,8 @@ def agree_on_program(program: int, uploads: int) -> bool:
 
     Return whether Ctrl-C came meanwhile. The others now run the program, so this process must start it before it stops.
     """
-    assert _joined is not None
+    if _joined is None:  # The client found its peers by itself.
+        return False
     with _lock, _deferring_interrupts() as interrupts:
         all_uploads = _synchronize_at(_joined.group, program >> 1 | 1, uploads >> 1)
     if len(set(all_uploads)) > 1:

@@ -208,13 +208,12 @@ class ProcessGroupXla(dist.ProcessGroup):
 
 def _take_settings(rank: int, size: int, timeout: timedelta | None) -> None:
     """Adopt the rank, world size and time-out that the program gave `init_process_group`."""
-    current = world.process_index(), world.process_count()
-    if _XLAC.runtime_started() and (rank, size) != current:
+    if _XLAC.runtime_started() and (rank, size) != (current := (world.process_index(), world.process_count())):
         raise RuntimeError(
             f"init_process_group() got rank {rank} of {size}, but the xla device has already started as rank "
             f"{current[0]} of {current[1]}: call it before the device is used, or set RANK and WORLD_SIZE"
         )
-    if size > 1:
+    if size > 1 and not _XLAC.runtime_started():
         config.RANK.set(rank)  # Child processes, such as a DataLoader's workers, may ask for the rank.
         config.WORLD_SIZE.set(size)
     if timeout not in (None, dist.default_pg_timeout) and not _XLAC.runtime_started():

@@ -48,7 +48,7 @@ def scaled(tensor: Tensor, scale: float) -> Tensor:
 
 def _record(name: str, tensor: Tensor, group: Group, option: str | list[int] | None = None) -> Tensor:
     # XLA connects a group at its first collective, and gives up for good if a member is 30 seconds late.
-    if tuple(group) not in _connected:
+    if tuple(group) not in _connected and world.launched_count() > 1:
         one = torch.ones((), device="cpu").to("xla")
         _XLAC.launch_collectives("a group's first collective")
         kv_store.barrier(group, "at a group's first collective")

@@ -1,11 +1,10 @@
 """Makes the code between two calls a composite."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 
 import torch
-from torch import Tensor, fx
-from torch.utils import _pytree as pytree
+from torch import Tensor
 
 from torch_xla import _XLAC
 from torch_xla._src.capture.context import can_record, isolated
@@ -25,11 +24,13 @@ class StableHLOCompositeBuilder:
         self.name = check_name(name)
         self.attr = check_attributes(name, attr or {})
         self._version = version
+        self._narrow_attributes = True
         self._expected = "mark_inputs"
         self._operands: list[Tensor] = []
         self._inputs: list[Tensor] = []  # Copies of the placeholders, which the body may write.
         self._call: CompositeCall | None = None
         self._mark: str | None = None
+        self._versions: tuple[int, ...] = ()  # Of the inputs, while they are traced.
         self._cleanup = contextlib.ExitStack()
 
     def mark_inputs(self, *tensors: Tensor) -> Tensor | tuple[Tensor, ...]:
@@ -37,11 +38,14 @@ class StableHLOCompositeBuilder:
         self._check("mark_inputs", tensors, then="mark_outputs")
         marked = list(tensors)
         if markers.wanted(tensors):
-            self._mark = markers.encode(self.name, self._version, self.attr)
-            marked = torch.ops.lazuli.mark_inputs.default(marked, self._mark)
+            self._mark = markers.encode(self.name, self._version, self.attr, self._narrow_attributes)
+            self._operands = marked
+            marked = self._inputs = list(torch.ops.lazuli.mark_inputs.default(marked, self._mark))
+            self._versions = markers.versions(marked)
         elif can_record(tensors):
             self._operands, self._call = marked, CompositeCall(self.name, self._version, self.attr)
-            self._call.arguments, self._call.narrow_attributes = self._call.placeholders(tensors), True
+            self._call.arguments = self._call.placeholders(tensors)
+            self._call.narrow_attributes = self._narrow_attributes
             marked = self._inputs = [each if each.requires_grad else each.clone() for each in self._call.arguments]
             self._cleanup.enter_context(isolated())
         return marked[0] if len(marked) == 1 else tuple(marked)
@@ -51,21 +55,27 @@ class StableHLOCompositeBuilder:
         self._cleanup.close()
         self._check("mark_outputs", tensors, then="nothing more")
         marked = list(tensors)
-        if self._mark is not None:
-            marked = torch.ops.lazuli.mark_outputs.default(marked, self._mark)
-        elif self._call is not None:
-            marked = self._finish(self._call, marked)[: len(tensors)]
+        if self._inputs:
+            marked = self._finish(marked)[: len(tensors)]
             self._operands, self._inputs, self._call = [], [], None
         return marked[0] if len(marked) == 1 else tuple(marked)
 
-    def _finish(self, call: CompositeCall, outputs: list[Tensor]) -> list[Tensor]:
+    def _finish(self, outputs: list[Tensor]) -> list[Tensor]:
         """An input that the body has written is among the results, last if it is no output, and is written outside."""
+        if self._call is None:
+            kept = [old == new for old, new in zip(self._versions, markers.versions(self._inputs), strict=True)]
+        else:
+            kept = list(map(_XLAC.same_content, self._call.arguments, self._inputs))
         written = []
-        for operand, given, now in zip(self._operands, call.arguments, self._inputs, strict=True):
-            if not _XLAC.same_content(given, now):
+        for operand, now, is_kept in zip(self._operands, self._inputs, kept, strict=True):
+            if not is_kept:
                 outputs += [] if any(each is now for each in outputs) else [now]
                 written.append((operand, next(i for i, each in enumerate(outputs) if each is now)))
-        results = call.finish(self._operands, outputs)
+        if self._call is None:
+            results = list(torch.ops.lazuli.mark_outputs.default(outputs, self._mark))
+        else:
+            saved = [each if is_kept else each.clone() for each, is_kept in zip(self._operands, kept, strict=True)]
+            results = self._call.finish(saved, outputs)
         for operand, index in written:
             results[index] = operand.copy_(results[index])
         return results
@@ -77,27 +87,3 @@ class StableHLOCompositeBuilder:
             kinds = [type(tensor).__name__ for tensor in tensors]
             raise ValueError(f"{method} of {self.name} expected one or more tensors, but got {kinds}")
         self._expected = then
-
-
-def graph_modules(module: fx.GraphModule) -> Iterator[fx.GraphModule]:
-    """Yield the module and its subgraphs."""
-    return (part for part in module.modules() if isinstance(part, fx.GraphModule))
-
-
-def build_composites(module: fx.GraphModule) -> None:
-    """Make the module build a composite between each pair of marker ops."""
-    builders: dict[str, StableHLOCompositeBuilder] = {}
-
-    def begin(tensors: Sequence[Tensor], mark: str) -> list[Tensor]:
-        name, version, attributes = markers.decode(mark)
-        builders[mark] = StableHLOCompositeBuilder(name, attributes, version=version)
-        return pytree.tree_leaves(builders[mark].mark_inputs(*tensors))
-
-    def end(tensors: Sequence[Tensor], mark: str) -> list[Tensor]:
-        return pytree.tree_leaves(builders.pop(mark).mark_outputs(*tensors))
-
-    replacements = {torch.ops.lazuli.mark_inputs.default: begin, torch.ops.lazuli.mark_outputs.default: end}
-    for part in graph_modules(module):
-        for node in part.graph.nodes:
-            node.target = replacements.get(node.target, node.target)
-        part.recompile()

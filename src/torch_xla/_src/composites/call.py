@@ -4,6 +4,7 @@ The body's own autograd graph is kept. Differentiating it records the backward c
 forward ops that it depends on. So the backward recomputes them, with the same random keys, and runs no Python twice.
 """
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,16 +14,24 @@ from torch import Tensor
 from torch_xla import _XLAC
 from torch_xla._src.capture.context import capturing
 from torch_xla._src.composites.attributes import Attributes
-from torch_xla._src.util import gradients_of
+from torch_xla._src.util import R, gradients_of, is_differentiable
 
-Backward = Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor | None]]
+# It takes the gradients, the operands and the saved results.
+Backward = Callable[[Sequence[Tensor], Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor | None]]
+Keys = dict[int, int]  # The random key to use for each recorded one.
 
+WANTED = "needs_input_grad"  # A backward composite's attribute, with a boolean for each result.
 names_recorded: set[str] = set()
 
 
-def is_differentiable(tensor: Tensor) -> bool:
-    """Return whether the tensor's dtype has gradients."""
-    return tensor.is_floating_point() or tensor.is_complex()
+def told_of_wanted_gradients(function: Callable[..., R]) -> Callable[..., R]:
+    """Return a function that takes the attribute `WANTED`, and passes it on only if this one names it."""
+    try:
+        if WANTED in inspect.signature(function).parameters:
+            return function
+    except ValueError:  # A built-in function.
+        pass
+    return lambda *operands, **attributes: function(*operands, **{k: v for k, v in attributes.items() if k != WANTED})
 
 
 class CompositeCall:
@@ -37,6 +46,9 @@ class CompositeCall:
         self.closed_over: list[tuple[Tensor, Tensor]] | None = None
         self.backward: Backward | None = None
         self.narrow_attributes = False
+        self.saves_results = False
+        # For each kind of incoming gradients: the backward composite, and which inputs get a gradient from it.
+        self._differentiated: dict[bytes, tuple[CompositeCall, list[bool]]] = {}
 
     def placeholders(self, operands: Sequence[Tensor]) -> list[Tensor]:
         """Return a placeholder for each operand."""
@@ -46,54 +58,80 @@ class CompositeCall:
     def finish(self, operands: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Tensor]:
         """Return the composite's results, given the body's."""
         try:
-            if not torch.is_grad_enabled():
-                self.outputs = list(outputs)
-                return self.record(operands)
-            # The view gives even a closed-over tensor that is returned as is an autograd edge for `cut_gradients`.
-            self.outputs = [each.view_as(each) if each.requires_grad else each for each in outputs]
-            if self.closed_over is None:
-                self.closed_over = self.capture.cut_gradients(self.arguments, self.outputs)
-            if self.closed_over and self.backward is not None:
-                raise RuntimeError(
-                    f"{self.name} has its own backward, so each tensor that needs a gradient must be an argument"
-                )
-            apply: Callable[..., tuple[Tensor, ...]] = _Composite.apply
-            return list(apply(self, *operands, *(outer for _, outer in self.closed_over)))
+            self._end_body(outputs)
+            return self.repeat(operands, {})
         finally:
             self.capture.set_open(False)
 
-    def record(self, operands: Sequence[Tensor]) -> list[Tensor]:
+    def _end_body(self, outputs: Sequence[Tensor]) -> None:
+        self.outputs = list(outputs)
+        if not torch.is_grad_enabled():
+            return
+        # The view gives even a closed-over tensor that is returned as is an autograd edge for `cut_gradients`.
+        self.outputs = [each.view_as(each) if each.requires_grad else each for each in outputs]
+        if self.closed_over is None:
+            self.closed_over = self.capture.cut_gradients(self.arguments, self.outputs)
+        if self.closed_over and self.backward is not None:
+            raise RuntimeError(
+                f"{self.name} has its own backward, so each tensor that needs a gradient must be an argument"
+            )
+
+    def repeat(self, operands: Sequence[Tensor], keys: Keys) -> list[Tensor]:
+        """Return the finished composite's results for operands like the first ones, in the same modes."""
+        if not torch.is_grad_enabled():
+            return self.record(operands, keys)
+        apply: Callable[..., tuple[Tensor, ...]] = _Composite.apply
+        return list(apply(self, keys, *operands, *(outer for _, outer in self.closed_over or ())))
+
+    def record(self, operands: Sequence[Tensor], keys: Keys) -> list[Tensor]:
         """Record the composite's node."""
         names_recorded.add(self.name)
         description = self.name, self.version, self.attributes, self.narrow_attributes
-        return self.capture.call(*description, self.arguments, self.outputs, list(operands))
-
-    def differentiate(self, grads: Sequence[Tensor], operands: Sequence[Tensor]) -> list[Tensor | None]:
-        """Record the backward composite. Return the gradients of the operands, then of the closed-over tensors."""
-        backward = CompositeCall(f"{self.name}_backward", self.version, self.attributes, self.capture)
-        backward.closed_over, backward.narrow_attributes = self.closed_over, self.narrow_attributes
         self.capture.set_open(True)
-        incoming = backward.placeholders(grads)
-        backward.arguments = [*incoming, *self.arguments]
-        inputs = [*self.arguments, *(inner for inner, _ in self.closed_over or ())]
         try:
-            with capturing(self.capture):
-                found = self._gradients(incoming, inputs)
-                results = [
-                    torch.zeros_like(each) if grad is None else grad
-                    for each, grad in zip(inputs, found, strict=True)
-                    if is_differentiable(each)
-                ]
-        except BaseException:
+            return self.capture.call(*description, self.arguments, self.outputs, list(operands), keys)
+        finally:
             self.capture.set_open(False)
-            raise
-        recorded = iter(backward.finish([*grads, *operands], results))
-        gradients = [next(recorded) if is_differentiable(each) else None for each in inputs]
-        return [None if inner is None else outer for inner, outer in zip(found, gradients, strict=True)]
 
-    def _gradients(self, incoming: Sequence[Tensor], inputs: Sequence[Tensor]) -> Sequence[Tensor | None]:
-        if self.backward is not None:
-            return self.backward(incoming, inputs)
+    def differentiate(self, grads: Sequence[Tensor], saved: Sequence[Tensor], keys: Keys) -> list[Tensor | None]:
+        """Record the backward composite. Return the gradients of the operands, then of the closed-over tensors."""
+        inputs, count = [*self.arguments, *(inner for inner, _ in self.closed_over or ())], len(self.arguments)
+        # The derived gradient's own gradient goes through the forward body, and so not through its saved results.
+        results = saved[count:] if self.backward else [each.detach() for each in saved[count:]]
+        if (key := _XLAC.call_key(grads)) not in self._differentiated:
+            self.capture.set_open(True)
+            try:
+                self._differentiated[key] = self._record_backward(grads, inputs, results)
+            finally:
+                self.capture.set_open(False)
+        backward, reached = self._differentiated[key]
+        recorded = iter(backward.repeat([*grads, *saved[:count], *results], keys))
+        gradients = [next(recorded) if is_differentiable(each) else None for each in inputs]
+        return [gradient if has else None for has, gradient in zip(reached, gradients, strict=True)]
+
+    def _record_backward(
+        self, grads: Sequence[Tensor], inputs: Sequence[Tensor], results: Sequence[Tensor]
+    ) -> tuple["CompositeCall", list[bool]]:
+        wanted = [each.requires_grad for each in inputs if is_differentiable(each)]
+        backward = CompositeCall(
+            f"{self.name}_backward", self.version, self.attributes | {WANTED: wanted}, self.capture
+        )
+        backward.closed_over, backward.narrow_attributes = self.closed_over, self.narrow_attributes
+        incoming = backward.placeholders(grads)
+        with capturing(self.capture):
+            if self.backward is not None:
+                saved = backward.placeholders(results)
+                found = self.backward(incoming, inputs, saved)
+            else:  # A body ends at its arguments, so what computes these is left out.
+                saved = [each.detach().clone() for each in self.outputs[: len(results)]]
+                found = self._derive(incoming, inputs)
+            pairs = [(each, grad) for each, grad in zip(inputs, found, strict=True) if is_differentiable(each)]
+            outputs = [torch.zeros_like(each) if grad is None else grad for each, grad in pairs]
+        backward.arguments = [*incoming, *self.arguments, *saved]
+        backward._end_body(outputs)
+        return backward, [grad is not None for grad in found]
+
+    def _derive(self, incoming: Sequence[Tensor], inputs: Sequence[Tensor]) -> Sequence[Tensor | None]:
         outputs = [each for each in self.outputs if is_differentiable(each)]
         wanted = [grad for grad, output in zip(incoming, outputs, strict=True) if output.requires_grad]
         return gradients_of(outputs, inputs, wanted, retain_graph=True, create_graph=torch.is_grad_enabled())
@@ -101,11 +139,11 @@ class CompositeCall:
 
 class _Composite(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: CompositeCall, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, call: CompositeCall, keys: Keys, *tensors: Tensor) -> tuple[Tensor, ...]:
         operands = tensors[: len(call.arguments)]
-        results = call.record(operands)
-        ctx.call = call
-        ctx.save_for_backward(*operands)
+        results = call.record(operands, keys)
+        ctx.call, ctx.keys = call, keys
+        ctx.save_for_backward(*operands, *(results if call.saves_results else ()))
         if call.backward is None:
             pairs = zip(results, call.outputs, strict=True)
             ctx.mark_non_differentiable(*(result for result, inner in pairs if not inner.requires_grad))
@@ -115,4 +153,4 @@ class _Composite(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         call: CompositeCall = ctx.call
         wanted = [grad for grad, output in zip(grads, call.outputs, strict=True) if is_differentiable(output)]
-        return None, *call.differentiate(wanted, ctx.saved_tensors)
+        return None, None, *call.differentiate(wanted, ctx.saved_tensors, ctx.keys)

@@ -1,31 +1,33 @@
 """Marker ops, which delimit a composite in the FX graphs of `torch.export` and `torch.compile`.
 
-To any other backend they are copies.
+They are copies, except on real xla tensors, where `marker_kernels` builds the composite.
 """
 
 import json
 import uuid
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_xla._src.composites.attributes import Attributes
 
+library = torch.library.Library("lazuli", "FRAGMENT")
+_traced_versions: list[int] = []
 
-def _copies(tensors: Sequence[Tensor], mark: str) -> list[Tensor]:
+
+def copies(tensors: Sequence[Tensor], mark: str = "") -> list[Tensor]:
+    """Return a copy of each tensor."""
     return [tensor.clone() for tensor in tensors]
-
-
-_library = torch.library.Library("lazuli", "FRAGMENT")
 
 
 def define_ops() -> None:
     """A saved `torch.export` program with composites names these ops, and can be loaded before any tensor exists."""
     for name in ("mark_inputs", "mark_outputs"):
-        _library.define(f"{name}(Tensor[] tensors, str mark) -> Tensor[]")
-        _library.impl(name, _copies, "CompositeExplicitAutograd")
-        torch.library.register_autograd(f"lazuli::{name}", lambda ctx, grads: (grads, None), lib=_library)
+        library.define(f"{name}(Tensor[] tensors, str mark) -> Tensor[]")
+        library.impl(name, copies, "CompositeExplicitAutograd")
+        torch.library.register_autograd(f"lazuli::{name}", lambda ctx, grads: (grads, None), lib=library)
 
 
 def is_exporting() -> bool:
@@ -39,15 +41,35 @@ def wanted(tensors: Sequence[Tensor]) -> bool:
     return is_exporting() or (torch.compiler.is_dynamo_compiling() and on_xla)
 
 
-def encode(name: str, version: int, attributes: Attributes) -> str:
+def encode(name: str, version: int, attributes: Attributes, narrow_attributes: bool) -> str:
     """Return the `mark` argument for one occurrence of a composite."""
-    return json.dumps({"id": uuid.uuid4().hex, "name": name, "version": version, "attributes": attributes})
+    fields = {"name": name, "version": version, "attributes": attributes, "narrow": narrow_attributes}
+    return json.dumps({"id": uuid.uuid4().hex, **fields})
 
 
-vars(encode)["_dynamo_marked_constant"] = True  # `torch.compiler.assume_constant_result`, which would import Dynamo.
-
-
-def decode(mark: str) -> tuple[str, int, Attributes]:
-    """Return the name, version and attributes in a `mark` argument."""
+def decode(mark: str) -> tuple[str, int, Attributes, bool]:
+    """Return what `encode` was given."""
     fields = json.loads(mark)
-    return fields["name"], fields["version"], fields["attributes"]
+    return fields["name"], fields["version"], fields["attributes"], fields.get("narrow", False)
+
+
+def _note_versions(tracer: Any) -> None:
+    _traced_versions[:] = [each.node.meta["example_value"]._version for each in tracer.get_local("tensors").as_proxy()]
+
+
+def _noted_versions() -> tuple[int, ...]:
+    return tuple(_traced_versions)
+
+
+def versions(tensors: list[Tensor]) -> tuple[int, ...]:
+    """Return how often each traced tensor has been written. To Dynamo, `_version` is a number that it cannot know."""
+    if not torch.compiler.is_dynamo_compiling():
+        return tuple(0 if each.is_inference() else each._version for each in tensors)
+    from torch._dynamo.comptime import comptime
+
+    comptime(_note_versions)
+    return _noted_versions()
+
+
+for _constant in (encode, _noted_versions):  # `torch.compiler.assume_constant_result`, which would import Dynamo.
+    vars(_constant)["_dynamo_marked_constant"] = True

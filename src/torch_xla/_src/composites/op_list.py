@@ -10,6 +10,7 @@ from torch_xla._src.config import Undo
 PREFIX = "composite."
 DEFAULT = {"batch_norm", "group_norm", "layer_norm", "rms_norm", "scaled_dot_product_attention"}
 DEFAULT |= {"cross_entropy_loss", "gelu", "log_softmax", "rope", "silu", "softmax", "swiglu"}
+DEFAULT |= {"int_mm", "scaled_mm", "scaled_mm_v2"}
 
 
 def check_op_name(name: str, origin: str) -> None:

@@ -8,25 +8,13 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from torch_xla import _XLAC
 from torch_xla._src.capture.context import can_record, capturing
 from torch_xla._src.composites import markers
 from torch_xla._src.composites.attributes import Attributes, check_attributes, check_name
-from torch_xla._src.composites.call import Backward, CompositeCall, is_differentiable
-from torch_xla._src.util import P, R
-
-
-def flatten_tensors(tree: R) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], R]]:
-    """Return the tensors in a nest of containers, and a function that rebuilds it with other tensors."""
-    leaves, structure = pytree.tree_flatten(tree)
-
-    def rebuild(tensors: Sequence[Tensor]) -> Any:
-        new = iter(tensors)
-        return pytree.tree_unflatten([next(new) if isinstance(leaf, Tensor) else leaf for leaf in leaves], structure)
-
-    return [leaf for leaf in leaves if isinstance(leaf, Tensor)], rebuild
+from torch_xla._src.composites.call import WANTED, Backward, CompositeCall, told_of_wanted_gradients
+from torch_xla._src.util import P, R, flatten_tensors, is_differentiable
 
 
 def run_composite(
@@ -36,13 +24,16 @@ def run_composite(
     body: Callable[[Sequence[Tensor]], R],
     operands: list[Tensor],
     backward: Callable[[], Backward] | None = None,
+    saves_results: bool = False,
+    keep: Callable[[tuple[CompositeCall, Callable[[Sequence[Tensor]], R]]], object] | None = None,
 ) -> R:
-    """Return `body(operands)`, as one composite where that can be recorded."""
-    if backward is not None and torch.compiler.is_dynamo_compiling() and not markers.is_exporting():
-        # A marker op cannot carry the user's backward, so Dynamo breaks its graph at this composite.
-        return cast(R, torch.compiler.disable(run_composite)(name, version, attributes, body, operands, backward))
+    """Return `body(operands)`, as one composite where that can be recorded. `keep` gets what could repeat it."""
+    if (backward is not None or saves_results) and torch.compiler.is_dynamo_compiling() and not markers.is_exporting():
+        # A marker op cannot say how to differentiate, so Dynamo breaks its graph at this composite.
+        outside = torch.compiler.disable(run_composite)
+        return cast(R, outside(name, version, attributes, body, operands, backward, saves_results))
     if markers.wanted(operands):
-        mark = markers.encode(name, version, attributes())
+        mark = markers.encode(name, version, attributes(), False)
         outputs, rebuild = flatten_tensors(body(torch.ops.lazuli.mark_inputs.default(operands, mark)))
         return rebuild(torch.ops.lazuli.mark_outputs.default(outputs, mark))
     if not can_record(operands):
@@ -54,12 +45,14 @@ def run_composite(
     operands = [operand.to("xla") for operand in operands]
     call = CompositeCall(name, version, attributes())
     call.arguments = call.placeholders(operands)
-    call.backward = backward() if backward is not None else None
+    call.backward, call.saves_results = backward() if backward is not None else None, saves_results
     try:
         with capturing(call.capture), torch.set_grad_enabled(torch.is_grad_enabled() and backward is None):
             outputs, rebuild = flatten_tensors(body(call.arguments))
         if not outputs:
             raise TypeError(f"{name} should return at least one tensor")
+        if keep is not None:
+            keep((call, rebuild))
         return rebuild(call.finish(operands, outputs))
     except RuntimeError as error:
         # For an operand that needs a gradient, autograd's in-place check fires before the device's own.
@@ -76,13 +69,14 @@ def _with_forward_state(name: str, backward: Callable[..., object], attributes: 
     state = generator.get_state()
     autocast = torch.autocast("xla", torch.get_autocast_dtype("xla"), torch.is_autocast_enabled("xla"), False)
 
-    def run(grads: Sequence[Tensor], operands: Sequence[Tensor]) -> Sequence[Tensor | None]:
+    def run(grads: Sequence[Tensor], operands: Sequence[Tensor], saved: Sequence[Tensor]) -> Sequence[Tensor | None]:
+        floating = [operand for operand in operands if is_differentiable(operand)]
+        wanted = {WANTED: [operand.requires_grad for operand in floating]}
         with contextlib.ExitStack() as stack, autocast:
             stack.callback(generator.set_state, generator.get_state())
             generator.set_state(state)
-            returned = backward(*grads, *operands, **attributes)
+            returned = told_of_wanted_gradients(backward)(*grads, *operands, *saved, **attributes | wanted)
         found = list(returned) if isinstance(returned, tuple | list) else [returned]
-        floating = [operand for operand in operands if is_differentiable(operand)]
         if len(found) != len(floating):
             raise TypeError(
                 f"the backward of {name} should return {len(floating)} gradients, one for each floating-point operand, "
@@ -105,7 +99,7 @@ def _checked(name: str, gradient: object, operand: Tensor) -> Tensor | None:
 
 
 def composite(
-    name: str, *, version: int = 1, backward: Callable[..., object] | None = None
+    name: str, *, version: int = 1, backward: Callable[..., object] | None = None, saves_results: bool = False
 ) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Make each call of a function on xla tensors one `stablehlo.composite` called `name`.
 
@@ -113,6 +107,8 @@ def composite(
     included, are its attributes. Its gradient is the composite `<name>_backward`, derived by autograd unless `backward`
     is given. Both take the gradient of each floating-point result, then the operands, then the attributes as keywords,
     and return a gradient for each floating-point operand. On other devices the function simply runs.
+
+    With `saves_results`, they take the results too, after the operands, and need not compute those again.
     """
     check_name(name)
     if isinstance(version, bool) or not isinstance(version, int) or not 0 <= version < 2**31:
@@ -135,7 +131,7 @@ def composite(
                 return function(*inner_args, **inner_kwargs)
 
             own = None if backward is None else lambda: _with_forward_state(name, backward, attributes())
-            return run_composite(name, version, attributes, body, operands, own)
+            return run_composite(name, version, attributes, body, operands, own, bool(saves_results))
 
         return wrapper
 

@@ -1,6 +1,7 @@
 """Kernels that emit the composites of Tenstorrent's and LiteRT's compilers. A call that they cannot take stays ours."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -41,7 +42,33 @@ def _tt_rms_norm(x: Tensor, weight: Tensor | None, normalized_shape: Sequence[in
         return F.rms_norm(x, list(normalized_shape), weight, eps)
 
     attributes = {"normalized_shape": normalized_shape, "epsilon": eps}
-    return _composite("tenstorrent.rms_norm", attributes, body, x, *([] if weight is None else [weight]))
+    return _composite("tenstorrent.rms_norm", attributes, body, *_given(x, weight))
+
+
+def _given(*tensors: Tensor | None) -> list[Tensor]:
+    return [each for each in tensors if each is not None]
+
+
+def _tt_takes_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, **_: object) -> bool:
+    return weight is not None or bias is None
+
+
+def _tt_layer_norm(x: Tensor, *affine: Tensor | None, normalized_shape: Sequence[int], eps: float) -> Any:
+    def body(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> Any:
+        return torch.native_layer_norm(x, normalized_shape, weight, bias, eps)
+
+    attributes = {"normalized_shape": normalized_shape, "epsilon": eps}
+    output = _composite("tenstorrent.layer_norm", attributes, lambda *inputs: body(*inputs)[0], *_given(x, *affine))
+    return output, *body(x, *affine)[1:]  # The statistics are dead code, unless a gradient needs them.
+
+
+def _tt_group_norm(x: Tensor, *affine: Tensor | None, N: int, C: int, HxW: int, group: int, eps: float) -> Any:
+    def body(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> Any:
+        return torch.native_group_norm(x, weight, bias, N, C, HxW, group, eps)
+
+    attributes = {"num_groups": group, "epsilon": eps, "channel_dim": 1}
+    output = _composite("tenstorrent.group_norm", attributes, lambda *inputs: body(*inputs)[0], *_given(x, *affine))
+    return output, *body(x, *affine)[1:]
 
 
 def _tt_takes_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout_p: float, **_: object) -> bool:
@@ -86,7 +113,7 @@ def _tt_attention_backward(*operands: Tensor, is_causal: bool, scale: float, **_
 
 
 def tenstorrent(platform: str = "tt") -> Undo:
-    """Emit `tenstorrent.gelu`, `gelu_tanh`, `rms_norm`, `sdpa_fw` and `sdpa_bw`. Also a context manager.
+    """Emit `tenstorrent.gelu`, `gelu_tanh`, the three norms, `sdpa_fw` and `sdpa_bw`. Also a context manager.
 
     Attention with a mask, with dropout or with fewer queries than keys stays ours. With `platform="export"`, this
     applies in exports.
@@ -100,10 +127,50 @@ def tenstorrent(platform: str = "tt") -> Undo:
         {
             "gelu": (_tt_gelu, None),
             "rms_norm": (_tt_rms_norm, None),
+            "layer_norm": (_tt_layer_norm, _tt_takes_norm),
+            "group_norm": (_tt_group_norm, _tt_takes_norm),
             "scaled_dot_product_attention": (_tt_attention, _tt_takes_attention),
             "scaled_dot_product_attention_backward": (_tt_attention_backward, takes_backward),
         },
     )
+
+
+def _tt_adamw(numbers: Mapping[str, float], parameter: Tensor, grad: Tensor, *state: Tensor) -> tuple[Tensor, ...]:
+    average = state[0].lerp(grad, 1 - numbers["beta1"])
+    square = state[1].lerp(grad * grad, 1 - numbers["beta2"])
+    largest = [each.maximum(square) for each in state[2:]]
+    root = ((largest[0] if largest else square) / (1 - numbers["beta2_pow"])).sqrt() + numbers["epsilon"]
+    change = average / root * (numbers["lr"] / (1 - numbers["beta1_pow"]))
+    return parameter * (1 - numbers["lr"] * numbers["weight_decay"]) - change, average, square, *largest
+
+
+class TenstorrentAdamW(torch.optim.AdamW):
+    """AdamW, whose update of each parameter is a `tenstorrent.adamw`. It keeps AdamW's state.
+
+    That composite has the learning rate and the powers of the betas as attributes, so each step is a new program.
+    """
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update the parameters, and return what `closure` does."""
+        with torch.enable_grad():
+            loss = closure and closure()
+        with torch.no_grad():
+            for group in self.param_groups:
+                for parameter in group["params"]:
+                    if parameter.grad is not None:
+                        self._update(parameter, -parameter.grad if group["maximize"] else parameter.grad, group)
+        return loss
+
+    def _update(self, parameter: Tensor, grad: Tensor, group: dict[str, Any]) -> None:
+        state, names = self.state[parameter], ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"][: 2 + group["amsgrad"]]
+        if not state:
+            state.update({name: torch.zeros_like(parameter) for name in names}, step=torch.zeros((), device="cpu"))
+        count, (beta1, beta2) = float(state["step"].add_(1)), map(float, group["betas"])
+        numbers = {"beta1": beta1, "beta2": beta2, "beta1_pow": beta1**count, "beta2_pow": beta2**count}
+        numbers |= {"lr": float(group["lr"]), "epsilon": group["eps"], "weight_decay": float(group["weight_decay"])}
+        kept = [state[name] for name in names]
+        body = functools.partial(_tt_adamw, numbers)
+        torch._foreach_copy_([parameter, *kept], _composite("tenstorrent.adamw", numbers, body, parameter, grad, *kept))
 
 
 def _odml_rms_norm(x: Tensor, weight: Tensor | None, normalized_shape: Sequence[int], eps: float) -> Any:

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -59,20 +59,34 @@ def _map_values(fn: Callable[[Any, Any], Any], data: Mapping[Any, Any]) -> Mappi
     return mapping
 
 
-def _visit(fn: Callable[[torch.Tensor], torch.Tensor], data: Any) -> Any:
-    if isinstance(data, torch.Tensor):
+class ToXlaTensorArena:
+    """Converts all the values in a nest that `select_fn` chooses, with one call of `convert_fn` on their list."""
+
+    def __init__(self, convert_fn: Callable[[list[Any]], Sequence[Any]], select_fn: Callable[[Any], bool]) -> None:
+        self._convert, self._select = convert_fn, select_fn
+
+    def transform(self, inputs: Any) -> Any:
+        """Return a copy of the nest with the converted values."""
+        chosen: dict[int, Any] = {}
+        _visit(lambda value: chosen.setdefault(id(value), value), inputs, self._select)
+        converted = dict(zip(chosen, self._convert(list(chosen.values())) if chosen else (), strict=True))
+        return _visit(lambda value: converted[id(value)], inputs, self._select)
+
+
+def _visit(fn: Callable[[Any], Any], data: Any, select: Callable[[Any], bool] = torch.is_tensor) -> Any:
+    if select(data):
         return fn(data)
     if isinstance(data, PackedSequence):  # Its batch sizes must stay on the CPU.
-        values, *indices = _visit(fn, [data.data, data.sorted_indices, data.unsorted_indices])
+        values, *indices = _visit(fn, [data.data, data.sorted_indices, data.unsorted_indices], select)
         return PackedSequence(values, data.batch_sizes, *indices)
     if isinstance(data, Mapping):
-        return _map_values(lambda _, value: _visit(fn, value), data)
+        return _map_values(lambda _, value: _visit(fn, value, select), data)
     if isinstance(data, (list, tuple)):
-        items = [_visit(fn, item) for item in data]
+        items = [_visit(fn, item, select) for item in data]
         return getattr(type(data), "_make", type(data))(items)
     if dataclasses.is_dataclass(data) and not isinstance(data, type):
         record = copy.copy(data)
         for field in dataclasses.fields(data):
-            object.__setattr__(record, field.name, _visit(fn, getattr(data, field.name)))
+            object.__setattr__(record, field.name, _visit(fn, getattr(data, field.name), select))
         return record
     return data

@@ -5,6 +5,7 @@
 new files, replaces the index atomically, and then deletes the old files.
 
 Version 1 has no name, and replaces a tensor by `N` alone. `PATH.tensors/tensor_N.pt` holds that tensor.
+PyTorch/XLA's format has the same files. Its index is the data alone, with a `TensorReference` for each tensor.
 """
 
 import functools
@@ -16,13 +17,22 @@ from typing import Any, BinaryIO
 import torch
 
 from torch_xla._src.data import aliases, atomic
-from torch_xla._src.data.nested import map_tensors
+from torch_xla._src.data.nested import ToXlaTensorArena, map_tensors
 from torch_xla._src.runtime.world import is_master_ordinal, is_spmd
 
 _VERSION_KEY = "torch_xla.serialization"
 _VERSION = 2
 _NAME = "[0-9a-f]{16}"
 _TENSOR_FILE = re.compile(rf"tensor_({_NAME}_)?[0-9]+\.pt")
+
+
+class TensorReference:
+    """Stands for the tensor in `PATH.tensors/tensor_<tid>.pt`, in PyTorch/XLA's format."""
+
+    __module__ = "torch_xla.utils.serialization"
+
+    def __init__(self, tid: int) -> None:
+        self.tid = tid
 
 
 def save(data: Any, path: str | os.PathLike[str], master_only: bool = True, global_master: bool = False) -> None:
@@ -61,18 +71,25 @@ def save(data: Any, path: str | os.PathLike[str], master_only: bool = True, glob
 
 
 def load(path: str | os.PathLike[str]) -> Any:
-    """Read what `save` wrote, with its tensors on the CPU. Only what `torch.load(weights_only=True)` allows loads."""
-    index = torch.load(path, weights_only=True)
+    """Read what `save` or PyTorch/XLA's wrote, onto the CPU. Only what `torch.load(weights_only=True)` allows loads."""
+    with torch.serialization.safe_globals([TensorReference]):
+        index = torch.load(path, weights_only=True)
     version = index.get(_VERSION_KEY) if isinstance(index, dict) else None
-    if version is None:
+    if version is None and not _folder(path).is_dir():
         raise ValueError(f"load(): {path} was not written by torch_xla.utils.serialization.save; try torch.load")
-    if version not in (1, _VERSION):
+    if version not in (None, 1, _VERSION):
         raise ValueError(f"load(): {path} has format version {version}, and this release reads 1 to {_VERSION}")
 
     @functools.cache
     def read(stem: str) -> Any:
         return torch.load(_folder(path) / f"tensor_{stem}.pt", weights_only=True)
 
+    if version is None:
+        arena = ToXlaTensorArena(
+            lambda references: [read(str(int(each.tid))) for each in references],
+            lambda value: isinstance(value, TensorReference),
+        )
+        return arena.transform(index)
     if version == 1:
         return map_tensors(lambda number: read(str(int(number))), index["data"])
     name = index.get("name")

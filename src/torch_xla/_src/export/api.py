@@ -21,7 +21,11 @@ PathLike = str | os.PathLike[str]
 
 @dataclass
 class StableHLOExportOptions:
-    """How to export and save. The last three options have no effect; they are accepted for PyTorch/XLA's programs."""
+    """How to export and save. `inline_all_constant` and `export_node_metadata` are PyTorch/XLA's, and have no effect.
+
+    The ops of each namespace in `custom_ops_allowed_in_graph` become custom calls, such as `@acme.op.default`. Their
+    arguments that are not tensors become frontend attributes.
+    """
 
     include_human_readable_text: bool = True
     override_tracing_arguments: tuple[Any, ...] | None = None
@@ -122,7 +126,9 @@ def exported_program_to_stablehlo(
     options = options or StableHLOExportOptions()
     args, kwargs = exported_model.example_inputs or ((), {})
     example = (options.override_tracing_arguments or args, dict(options.override_tracing_kwargs or kwargs))
-    program = from_graph.capture_exported(exported_model, example, options.inline_composites)
+    program = from_graph.capture_exported(
+        exported_model, example, options.inline_composites, options.custom_ops_allowed_in_graph
+    )
     return StableHLOGraphModule(program, options)
 
 

@@ -1,6 +1,7 @@
 """Replays a `torch.export` graph on the xla device."""
 
 import copy
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -9,13 +10,30 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
-from torch_xla._src.composites.builder import build_composites, graph_modules
+from torch_xla._src.composites.custom_call import stablehlo_custom_call
 from torch_xla._src.export.program import Program, capture_program
-from torch_xla._src.util import tensors_in
+from torch_xla._src.util import flatten_tensors, graph_modules, tensors_in
 
 
-def _retarget(module: fx.GraphModule) -> fx.GraphModule:
-    """Return a copy that makes its tensors on the xla device, and turns its marker ops into composites."""
+def _as_custom_call(op: Any) -> Callable[..., object]:
+    def custom_call(*args: object, **kwargs: object) -> object:
+        if op._schema.is_mutable:
+            raise NotImplementedError(f"{op} writes to an argument, and so cannot be exported as a custom call")
+        named = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
+        like, rebuild = flatten_tensors(
+            op(**pytree.tree_map_only(Tensor, lambda each: torch.empty_like(each, device="meta"), named))
+        )
+        others = {name: str(value) for name, value in named.items() if not tensors_in(value)}
+        shapes, dtypes = [each.shape for each in like], [each.dtype for each in like]
+        return rebuild(
+            tensors_in(stablehlo_custom_call(tensors_in(named), str(op), shapes, dtypes, frontend_attributes=others))
+        )
+
+    return custom_call
+
+
+def _retarget(module: fx.GraphModule, custom_namespaces: Collection[str]) -> fx.GraphModule:
+    """Return a copy that makes its tensors on the xla device, and has custom calls for the ops of these namespaces."""
 
     def move(value: Any) -> Any:
         return torch.device("xla", 0) if isinstance(value, torch.device) else value
@@ -26,11 +44,15 @@ def _retarget(module: fx.GraphModule) -> fx.GraphModule:
             node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), move)
             if node.target is torch.ops.higher_order.wrap_with_autocast:
                 node.args = ("xla", *node.args[1:])
-    build_composites(module)
+            if isinstance(node.target, torch._ops.OpOverload) and node.target.namespace in custom_namespaces:
+                node.target = _as_custom_call(node.target)
+        part.recompile()
     return module
 
 
-def capture_exported(exported: ExportedProgram, example: object, inline_composites: bool) -> Program:
+def capture_exported(
+    exported: ExportedProgram, example: object, inline_composites: bool, custom_namespaces: Collection[str]
+) -> Program:
     """Return the program for inputs like `example`, which is `(args, kwargs)`."""
     signature = exported.graph_signature
     stored: dict[Any, Any] = {**exported.state_dict, **exported.constants}
@@ -39,7 +61,7 @@ def capture_exported(exported: ExportedProgram, example: object, inline_composit
     if not all(isinstance(value, Tensor) for value in state.values()):
         raise NotImplementedError("a program with custom objects or side effects cannot be exported to StableHLO")
     leaves = pytree.tree_leaves(example)
-    module = _retarget(exported.graph_module)
+    module = _retarget(exported.graph_module, custom_namespaces)
 
     def run(inner_state: dict[Any, Tensor], arguments: list[Tensor]) -> list[object]:
         tensors = iter(arguments)

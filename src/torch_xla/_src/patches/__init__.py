@@ -8,8 +8,8 @@ import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
-from torch_xla._src.composites import markers
-from torch_xla._src.patches import accelerator, libraries, optimizers, registration, shutdown, storage
+from torch_xla._src.composites import marker_kernels, markers, xla_ops
+from torch_xla._src.patches import accelerator, control_flow, libraries, optimizers, registration, shutdown, storage
 from torch_xla._src.util import outside_dynamo
 
 EARLY, LATE = "at import", "at first use"
@@ -44,18 +44,24 @@ PATCHES = (
     Patch("torch.compile", EARLY, registration.replace_openxla, "the backend openxla, once Dynamo is imported"),
     Patch("default backend", EARLY, registration.take_over_from_inductor, "torch._TorchCompileInductorWrapper"),
     Patch("marker ops", EARLY, markers.define_ops, "torch.ops.lazuli.mark_inputs and mark_outputs"),
+    Patch("marker kernels", EARLY, marker_kernels.install, "the kernels of those for xla tensors"),
+    Patch("xla ops", EARLY, xla_ops.define, "torch.ops.xla"),
     Patch("exit", EARLY, _wait_at_exit, "an atexit handler"),
     Patch("accelerate", EARLY, libraries.patch_accelerate, "its state, gather_object and prepare_model, once imported"),
     Patch("device maps", EARLY, libraries.name_device_in_maps, "those of transformers and accelerate, once imported"),
     Patch("Lightning", EARLY, libraries.patch_lightning, "XLAPrecision, once imported"),
     Patch("exchange", LATE, storage.allow_exchange, "Tensor's DLPack methods, and the pickling of storages for queues"),
     Patch("flex_attention", LATE, registration.allow_flex_attention, "its device check and autocast, once imported"),
+    Patch("control flow", LATE, control_flow.route_higher_order_ops, "cond, while_loop and scan, and their front end"),
     Patch("storages", LATE, storage.wrap_methods, "Tensor's deepcopy and pickling, and five methods of UntypedStorage"),
     Patch("fast optimizers", LATE, optimizers.allow_fast_paths, "the lists of foreach and fused devices and classes"),
     Patch("Adam", LATE, optimizers.fuse_adam, "torch.optim.adam._multi_tensor_adam"),
     Patch("SparseAdam", LATE, optimizers.allow_sparse_adam, "SparseAdam.step"),
     Patch("optimizer steps", LATE, optimizers.hook_step, "a global optimizer post-step hook"),
     Patch("custom ops", LATE, registration.record_custom_ops, "CustomOpDef._register_to_dispatcher"),
+    Patch(
+        "quantization", LATE, registration.record_quantization_ops, "four ops of quantized_decomposed, once imported"
+    ),
     Patch("hub kernels", LATE, libraries.allow_in_hub_kernels, "the kernels package's device check, once imported"),
 )
 

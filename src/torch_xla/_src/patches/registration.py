@@ -97,6 +97,16 @@ def replace_openxla() -> None:
     after_import("torch._dynamo.backends.torchxla", replace)
 
 
+def record_quantization_ops() -> None:
+    """PyTorch's quantize and dequantize ops would bypass the recorder too."""
+
+    def record(_: ModuleType) -> None:
+        for name in ("quantize_per_tensor", "quantize_per_channel", "dequantize_per_tensor", "dequantize_per_channel"):
+            _XLAC.record_custom_op("quantized_decomposed", name)
+
+    after_import("torch.ao.quantization.fx._decomposed", record)
+
+
 def record_custom_ops() -> None:
     """A `torch.library.custom_op` for all devices would bypass the recorder, and not become a composite of its name."""
     original = custom_ops.CustomOpDef._register_to_dispatcher

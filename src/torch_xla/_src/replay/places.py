@@ -79,6 +79,21 @@ def same(a: object, b: object) -> bool:
     return a is b or (type(a) is type(b) and is_plain(a) and is_plain(b) and repr(a) == repr(b))
 
 
+def value_of(place: Place) -> object:
+    """Return what the place holds now."""
+    try:
+        return place.get()
+    except (IndexError, AttributeError, ValueError):  # A list has shrunk, or a variable was deleted.
+        return MISSING
+
+
+def is_tally(code: CodeUse, place: Place, old: Any, new: Any) -> bool:
+    """Return whether a count or a log of plain values has grown, which the code reads only in order to add to it."""
+    if code.loads[place.variable] != 1 or type(old) is not int or type(new) is not int or old == new:
+        return False
+    return place.set is not None or (isinstance(place.owner, list) and all(map(is_plain, place.owner[old:])))
+
+
 def flatten(data: object, path: str = "") -> Iterator[tuple[str, object]]:
     """Yield the path and the type of each container in a call's arguments or results, and each other value's path."""
     if isinstance(data, Mapping):

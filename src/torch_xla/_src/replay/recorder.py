@@ -16,7 +16,17 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch_xla import _XLAC
 from torch_xla._src.data import nested
 from torch_xla._src.replay import adam
-from torch_xla._src.replay.places import MISSING, Place, Reachable, flatten, is_on_device, is_plain, same
+from torch_xla._src.replay.places import (
+    MISSING,
+    Place,
+    Reachable,
+    flatten,
+    is_on_device,
+    is_plain,
+    is_tally,
+    same,
+    value_of,
+)
 from torch_xla._src.replay.recording import Arguments, Guards, Part, Recording
 from torch_xla._src.replay.tracing import CodeUse, UnreplayableError, traced_by, unreplayable
 
@@ -94,12 +104,7 @@ class Recorder:
         )
 
     def _snapshot(self) -> list[object]:
-        values: list[object] = []
-        for place in self._reachable.places:
-            values.append(MISSING)
-            with contextlib.suppress(IndexError, AttributeError, ValueError):
-                values[-1] = place.get()
-        return values
+        return [value_of(place) for place in self._reachable.places]
 
     def _begin_part(self) -> None:
         torch.clear_autocast_cache()  # A cast from before would be replayed as a constant.
@@ -147,7 +152,7 @@ class Recorder:
         for place, old, new in zip(self._reachable.places, before, self._values, strict=True):
             if same(old, new):
                 continue
-            if self._is_tally(place, old, new):
+            if is_tally(self._code, place, old, new):
                 self.tallies.append(place)
                 self.recording.guards.ignore(place)
                 continue
@@ -157,12 +162,6 @@ class Recorder:
             else:
                 self.obstacles.append(place)
         return effects
-
-    def _is_tally(self, place: Place, old: Any, new: Any) -> bool:
-        """A count or a log of plain values, which the step's code reads only in order to add to it."""
-        if self._code.loads[place.variable] != 1 or type(old) is not int or type(new) is not int:
-            return False
-        return place.set is not None or (isinstance(place.owner, list) and all(map(is_plain, place.owner[old:])))
 
     def _call_in_python(self, call: Callable[[], object], given: list[object]) -> None:
         if any(each is not None for each in given):

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch_xla import _XLAC
 from torch_xla._src.data import nested
 from torch_xla._src.replay.adam import InlinedStep
-from torch_xla._src.replay.places import Place, Reader, is_on_device, is_plain, same
+from torch_xla._src.replay.places import Place, Reader, is_on_device, is_plain, same, value_of
 
 Arguments = Sequence[tuple[str, object]]  # Flattened.
 Setter = Callable[[Any], None]
@@ -62,23 +62,16 @@ _MODES = (
 )
 
 
-def _read(place: Place) -> object:
-    try:
-        return place.get()
-    except (IndexError, AttributeError, ValueError):  # A list has shrunk, or a variable was deleted.
-        return None
-
-
 class Guards:
     """The state in which a recording was made. Tensors on the device must be alike, and all else the same."""
 
     def __init__(self, arguments: Arguments, places: Sequence[Place], values: Sequence[object]) -> None:
         self._mode = _XLAC.call_modes()
         self._arguments = [(path, Tensor if is_on_device(value) else value) for path, value in arguments]
-        value_of = {id(place): value for place, value in zip(places, values, strict=True)}
-        self._slots = Reader(place for place in places if is_on_device(value_of[id(place)]))
+        values_by_place = {id(place): value for place, value in zip(places, values, strict=True)}
+        self._slots = Reader(place for place in places if is_on_device(values_by_place[id(place)]))
         given: list[Any] = [value for _, value in arguments if is_on_device(value)]
-        self.tensors: list[Any] = given + [value_of[id(place)] for place in self._slots.places]
+        self.tensors: list[Any] = given + [values_by_place[id(place)] for place in self._slots.places]
         self._key = _XLAC.layout_key(self.tensors)
         self._described = [_describe(each) for each in self.tensors]
         # A gradient's place belongs to one parameter.
@@ -122,11 +115,11 @@ class Guards:
                 return given
         except (IndexError, AttributeError, ValueError, TypeError, RuntimeError):
             pass
-        return self._check_slowly(tensors + [_read(place) for place in self._slots.places])
+        return self._check_slowly(tensors + [value_of(place) for place in self._slots.places])
 
     def _check_slowly(self, tensors: list[Any]) -> list[Tensor] | Miss:
         for place, old in self._fixed.values():
-            if not same(value := _read(place), old):
+            if not same(value := value_of(place), old):
                 return _miss(place.path, _describe(old), _describe(value))
         self._objects = list(self._stored())
         paths = [path for path, old in self._arguments if old is Tensor] + [place.path for place in self._slots.places]

@@ -18,6 +18,7 @@ from torch_xla._src.runtime import step
 
 Line = tuple[str, int]
 _LOADS = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD")
+_CALL_OF_MODULE = torch.nn.Module._call_impl.__code__
 _STORES = ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR")
 
 
@@ -55,8 +56,12 @@ class CodeUse:
         """Return where the user's code uses a variable or an attribute, or else where the step starts."""
         return self.lines.get(variable, self.start)
 
-    def _learn(self, frame: FrameType) -> None:
+    def _learn(self, frame: FrameType, *_: object) -> None:
         code = frame.f_code
+        if code is _CALL_OF_MODULE:
+            self.objects.add(frame.f_locals["self"])
+        if code in self._seen:
+            return
         self._seen.add(code)
         self.names.update(code.co_names, (each for each in code.co_consts if type(each) is str and each.isidentifier()))
         for each in dis.get_instructions(code) if self.is_users(code.co_filename) else ():
@@ -69,7 +74,8 @@ class CodeUse:
             if each.opname in ("LOAD_GLOBAL", "STORE_GLOBAL"):
                 self.globals[id(frame.f_globals), each.argval] = frame.f_globals
 
-    def _host_state(self) -> dict[str, object]:
+    def host_state(self) -> dict[str, object]:
+        """Return what the code must not change, under a description of changing it."""
         generators = [torch.default_generator, *self.generators]
         numpy_state: Any = np.random.get_state()
         return {
@@ -81,15 +87,18 @@ class CodeUse:
             "adds a step closure; return the tensors, and add it outside": step.pending_closures(),
         }
 
+    def learning(self) -> contextlib.AbstractContextManager[None]:
+        """Learn from the code that this thread runs."""
+        return traced_by(self._learn)
+
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
-        """Learn from the code that this thread runs, and raise at a user's line that changes the host's state."""
-        state, line = self._host_state(), self.start
-        call_of_module = torch.nn.Module._call_impl.__code__
+        """Learn, and raise at a user's line that changes the host's state."""
+        state, line = self.host_state(), self.start
 
         def on_line(frame: FrameType, event: str, _: object) -> Any:
             nonlocal line
-            for what, now in self._host_state().items():
+            for what, now in self.host_state().items():
                 if now != state[what]:
                     raise unreplayable(self.title, line, what)
             caller = frame.f_back if event == "return" else frame
@@ -98,10 +107,7 @@ class CodeUse:
             return on_line
 
         def on_call(frame: FrameType, event: str, _: object) -> Any:
-            if frame.f_code not in self._seen:
-                self._learn(frame)
-            if frame.f_code is call_of_module:
-                self.objects.add(frame.f_locals["self"])
+            self._learn(frame)
             return on_line if self.is_users(frame.f_code.co_filename) else None
 
         with traced_by(on_call):

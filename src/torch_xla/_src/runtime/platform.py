@@ -39,6 +39,11 @@ def global_runtime_device_attributes() -> list[dict[str, object]]:
     return [{"name": f"{device_type()}:{device}", "process_index": process} for device, process in processes]
 
 
+def get_num_cached_compilation_graph() -> int:
+    """Return the number of compiled programs that this process holds in memory."""
+    return _XLAC.programs_cached()
+
+
 def initialize_cache(path: str | os.PathLike[str], readonly: bool = False) -> None:
     """Keep compiled programs in the folder `path`, for this process and those that it starts.
 

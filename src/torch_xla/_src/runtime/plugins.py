@@ -1,84 +1,18 @@
-"""The platforms other than the CPU: each is a PJRT plugin, and a `DevicePlugin` that describes it."""
+"""Finds the `DevicePlugin` of the current platform, and calls its hooks."""
 
 import functools
 import importlib.util
 import os
-import subprocess
-import sys
 from importlib import metadata
 from pathlib import Path
 
 from torch_xla import _XLAC
 from torch_xla._src import config
 from torch_xla._src.runtime import world
-
-
-class DevicePlugin:
-    """Describes a platform. A subclass gives `library_path`; the other hooks suit a host with one device."""
-
-    def library_path(self) -> str:
-        """Return the path of the PJRT plugin's library."""
-        raise NotImplementedError(f"{type(self).__name__} should define library_path()")
-
-    def client_create_options(self) -> dict[str, object]:
-        """Return the options for the PJRT client: booleans, numbers, strings and lists of integers."""
-        return {}
-
-    def host_index(self) -> int:
-        """Return this host's index, for a job whose launcher gives none."""
-        return 0
-
-    def physical_chip_count(self) -> int:
-        """Return how many processes `launch` starts on this host."""
-        return 1
-
-    def configure_single_process(self) -> None:
-        """Prepare a process that `launch` runs alone. It is called before the client starts."""
-
-    def configure_multiprocess(self, local_rank: int, local_world_size: int) -> None:
-        """Prepare one of several processes of `launch` or torchrun. It is called before the client starts."""
-
-    def requires_xla_coordinator(self) -> bool:
-        """Return whether the clients of a job find each other through XLA's coordination service."""
-        return True
-
-
-class _Library(DevicePlugin):
-    def __init__(self, path: str) -> None:
-        self._path = path
-
-    def library_path(self) -> str:
-        return self._path
-
-
-class _Packaged(DevicePlugin):
-    """One of JAX's own plugins, which a pip extra installs in one of these packages."""
-
-    def __init__(self, extra: str, *packages: str) -> None:
-        self._extra, self._packages = extra, packages
-
-    def library_path(self) -> str:
-        if path := next(filter(None, map(_library_in, self._packages)), None):
-            return path
-        raise ValueError(
-            f"PJRT_DEVICE is {self._extra.upper()!r}, but its plugin is not installed; "
-            f"in Lazuli's source folder, run: pip install '.[{self._extra}]'"
-        )
-
-
-class _Cuda(_Packaged):
-    def physical_chip_count(self) -> int:
-        return config.GPU_DEVICES.get() or max(_cuda_device_count(), 1)
-
-
-class _Tpu(_Packaged):
-    def library_path(self) -> str:
-        return config.TPU_LIBRARY.get() or super().library_path()
-
+from torch_xla._src.runtime.device_plugin import BUILT_IN, DevicePlugin, Library, library_in
 
 _NONE = DevicePlugin()
 _registered: dict[str, DevicePlugin] = {}
-_BUILT_IN = {"CUDA": _Cuda("cuda", "jax_plugins.xla_cuda13", "jax_plugins.xla_cuda12"), "TPU": _Tpu("tpu", "libtpu")}
 
 
 def register_plugin(name: str, device_plugin: DevicePlugin) -> None:
@@ -90,17 +24,6 @@ def register_plugin(name: str, device_plugin: DevicePlugin) -> None:
     _registered[name.upper()] = device_plugin
 
 
-def _library_in(package: str) -> str | None:
-    """Return the plugin in a package's folder, without importing the package, which would import JAX."""
-    try:
-        spec = importlib.util.find_spec(package)
-    except ModuleNotFoundError:
-        return None
-    folders = [] if spec is None else list(spec.submodule_search_locations or [os.path.dirname(spec.origin or "")])
-    libraries = [path for folder in folders for path in Path(folder).glob("*.so") if ".cpython-" not in path.name]
-    return str(max(libraries, key=lambda path: path.stat().st_size)) if libraries else None
-
-
 @functools.cache
 def _installed(device_type: str) -> DevicePlugin | None:
     for entry in metadata.entry_points(group="torch_xla.plugins"):
@@ -110,11 +33,11 @@ def _installed(device_type: str) -> DevicePlugin | None:
                 kind if issubclass(kind, DevicePlugin) else type(kind.__name__, (kind, DevicePlugin), {})
             )()
             return plugin
-    for entry in metadata.entry_points(group="jax_plugins") if device_type not in _BUILT_IN else ():
+    for entry in metadata.entry_points(group="jax_plugins") if device_type not in BUILT_IN else ():
         named = device_type in (entry.name.upper(), entry.name.upper().removeprefix("XLA_").rstrip("0123456789"))
-        if named and (path := _library_in(entry.module)):
-            return _Library(path)
-    return _BUILT_IN.get(device_type)
+        if named and (path := library_in(entry.module)):
+            return Library(path)
+    return BUILT_IN.get(device_type)
 
 
 def default() -> DevicePlugin:
@@ -151,14 +74,6 @@ def extension_for(library: str) -> str:
     return f"{package}.cuda_plugin_extension" if known else ""
 
 
-def _cuda_device_count() -> int:
-    """Return how many GPUs the driver shows. This needs no CUDA build of torch, and makes no context."""
-    # In another process, because a child that is forked after `cuInit` cannot use CUDA.
-    source = "from ctypes import *; d, n = CDLL('libcuda.so.1'), c_int(); d.cuInit(0); d.cuDeviceGetCount(byref(n))"
-    asked = subprocess.run([sys.executable, "-Sc", f"{source}; print(n.value)"], capture_output=True, check=False)
-    return int(asked.stdout or 0)
-
-
 def library_path() -> str:
     """Return the path of the current platform's library."""
     if given := config.PLUGIN_PATH.get():
@@ -168,7 +83,7 @@ def library_path() -> str:
     if default() is _NONE:
         raise ValueError(
             f"PJRT_DEVICE is {_XLAC.device_type()!r}, but no installed package has a plugin of that name; "
-            "use CPU, CUDA or TPU, install the vendor's package, or set PJRT_LIBRARY_PATH"
+            "use CPU, CUDA, TPU or NEURON, install the vendor's package, or set PJRT_LIBRARY_PATH"
         )
     return os.fspath(default().library_path())
 
@@ -176,12 +91,14 @@ def library_path() -> str:
 @functools.cache
 def configure_process() -> None:
     """Let the plugin prepare this process, once, if it is one of several."""
-    if world.process_count() > 1:
+    if world.launched_count() > 1:
         default().configure_multiprocess(world.local_rank(), world.local_process_count())
 
 
 def host_index() -> int:
     """Return this host's index."""
+    if world.launched_count() == 1 and world.process_count() > 1:
+        return world.process_index()
     return (
         config.GROUP_RANK.get() if world.process_count() > 1 and config.GROUP_RANK.is_set() else default().host_index()
     )

@@ -1,35 +1,60 @@
-"""This process's rank and the size of its job, from the launcher's variables. Nothing here opens a connection.
+"""This process's rank and the size of its job, from the launcher's variables, or else from a plugin's client.
 
 A process's *rank* is its index. A *replica* is a copy of the program: one for each process, or under SPMD one in all.
 """
+
+import functools
 
 from torch_xla import _XLAC
 from torch_xla._src import config
 
 
-def process_count() -> int:
-    """Return the number of processes."""
+def launched_count() -> int:
+    """Return the number of processes that a launcher has started, which is known before the client is."""
     return config.WORLD_SIZE.get() if config.RANK.is_set() else 1
 
 
-def process_index() -> int:
-    """Return this process's rank."""
-    count = process_count()
+def launched_rank() -> int:
+    """Return this process's index among those."""
+    count = launched_count()
     rank = config.RANK.get() if count > 1 else 0
     if rank >= count:
         raise ValueError(f"the environment variable RANK should be below WORLD_SIZE, {count}, but is {rank}")
     return rank
 
 
+@functools.cache
+def _from_client() -> tuple[int, int]:
+    processes = _XLAC.device_processes()
+    return processes[_XLAC.local_devices()[0]], max(processes) + 1
+
+
+def _rank_and_count() -> tuple[int, int]:
+    """A plugin's client may find its peers by itself, as on a TPU pod. Those of the CPU and of GPUs never do."""
+    if config.RANK.is_set() or _XLAC.device_type() in ("CPU", "CUDA", "ROCM"):
+        return launched_rank(), launched_count()
+    return _from_client()
+
+
+def process_count() -> int:
+    """Return the number of processes. On a plugin, without a launcher, this starts the client."""
+    return _rank_and_count()[1]
+
+
+def process_index() -> int:
+    """Return this process's rank."""
+    return _rank_and_count()[0]
+
+
 def local_rank() -> int:
-    """Return this process's index among those on its host."""
-    rank = process_index()
-    return local if process_count() > 1 and (local := config.LOCAL_RANK.get()) >= 0 else rank
+    """Return this process's index among those on its host. Without a launcher, each host has one."""
+    rank = launched_rank()
+    return local if launched_count() > 1 and (local := config.LOCAL_RANK.get()) >= 0 else rank
 
 
 def local_process_count() -> int:
     """Return the number of processes on this host."""
-    return (config.LOCAL_WORLD_SIZE.get() or process_count()) if process_count() > 1 else 1
+    return (config.LOCAL_WORLD_SIZE.get() or launched_count()) if launched_count() > 1 else 1
 
 
 def is_master_ordinal(local: bool = True) -> bool:

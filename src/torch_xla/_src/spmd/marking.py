@@ -67,6 +67,12 @@ def mark_sharding_with_gradients(t: Tensor, mesh: Mesh, partition_spec: Partitio
     return marked
 
 
+class MarkShardingFunction:
+    """`MarkShardingFunction.apply` is `mark_sharding_with_gradients`."""
+
+    apply = staticmethod(mark_sharding_with_gradients)
+
+
 @dataclass
 class ShardingSpec:
     """How a loader shards tensors. It applies to those with as many dimensions as `partition_spec` has entries.

@@ -9,6 +9,7 @@ from torch_xla.distributed.spmd.linear import (
 )
 from torch_xla.distributed.spmd.manual import disable_manual_sharding, enable_manual_sharding
 from torch_xla.distributed.spmd.marking import (
+    MarkShardingFunction,
     ShardingSpec,
     apply_backward_optimization_barrier,
     clear_sharding,
@@ -20,6 +21,7 @@ from torch_xla.distributed.spmd.xla_sharded_tensor import ShardingType, XLAShard
 
 __all__ = [
     "HybridMesh",
+    "MarkShardingFunction",
     "Mesh",
     "ShardingSpec",
     "ShardingType",

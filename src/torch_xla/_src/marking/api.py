@@ -10,11 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from torch_xla._src.capture.parameter_overrides import overriding_parameters
-from torch_xla._src.composites import known_layers
 from torch_xla._src.composites.attributes import Attributes, check_attributes, check_name
-from torch_xla._src.composites.overrides import Function, Override, WithFunctions, functions_called_by
-from torch_xla._src.composites.user_defined import composite, flatten_tensors, run_composite
-from torch_xla._src.util import ModuleT
+from torch_xla._src.composites.user_defined import composite, run_composite
+from torch_xla._src.marking import known_layers
+from torch_xla._src.marking.overrides import Function, Override, WithFunctions, functions_called_by
+from torch_xla._src.marking.reuse import Bodies
+from torch_xla._src.util import ModuleT, flatten_tensors
 
 _NO_ATTRIBUTES = ("training", "composite_marks")
 _DYNAMO_TRACES_VARS = torch.__version__ >= "2.13"
@@ -23,6 +24,8 @@ _DYNAMO_TRACES_VARS = torch.__version__ >= "2.13"
 class _MarkedForward(Override):
     inner: Function | None = None  # What runs in place of the class's `forward`.
     fields: tuple[str, ...] = ()  # The module's when it was marked, for a Dynamo that cannot list them.
+
+    bodies: Bodies | None = None
 
     def __init__(self, module: nn.Module, name: str, inner: Function | None) -> None:
         super().__init__(module)
@@ -55,7 +58,15 @@ class _MarkedForward(Override):
                 for table, key, parameter in places:
                     table[key] = parameter
 
-        return run_composite(self.name, 1, lambda: self._attributes(kwargs), body, [*inputs, *parameters])
+        operands = [*inputs, *parameters]
+        run = functools.partial(run_composite, self.name, 1, lambda: self._attributes(kwargs), body, operands)
+        if torch.compiler.is_compiling():
+            return run()
+        bodies = self.bodies = self.bodies or Bodies()
+        return bodies.call(self.module, (args, kwargs), len(inputs), operands, run)
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"bodies": None}
 
     def _attributes(self, kwargs: Mapping[str, object]) -> Attributes:
         if torch.compiler.is_dynamo_compiling() and not _DYNAMO_TRACES_VARS:

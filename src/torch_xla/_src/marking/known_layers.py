@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torch_xla._src.composites.overrides import Function, Override, WithFunctions, functions_called_by
+from torch_xla._src.marking.overrides import Function, Override, WithFunctions, functions_called_by
 from torch_xla._src.util import tensors_in
 
 _DTYPES = list(itertools.product([torch.float32, torch.bfloat16], repeat=2))  # Of the input, and of what it meets.

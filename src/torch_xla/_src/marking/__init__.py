@@ -1,0 +1,1 @@
+"""`mark_composites`, which makes parts of a model composites."""
