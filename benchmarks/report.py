@@ -31,7 +31,7 @@ class Result:
     def faults(self) -> list[str]:
         """Return the reasons why the times are not valid."""
         # Backends draw different dropout masks, so those losses agree only roughly.
-        tolerance = 0.1 if WORKLOADS[self.name].dropout else 0.03 if self.autocast else 1e-3
+        tolerance = 0.1 if WORKLOADS[self.name].approximate else 0.03 if self.autocast else 1e-3
         if WORKLOADS[self.name].cache:
             tolerance = 0
         (subject, run), *peers = self.runs.items()

@@ -34,7 +34,7 @@ class Workload:
 
     build: Callable[[int], tuple[nn.Module, Batch]]
     batch_size: int
-    dropout: bool = False
+    approximate: bool = False  # With dropout, or if it is ill-conditioned, the losses agree only roughly.
     cache: str | None = None  # Set for text generation: transformers' name for the kind of cache.
 
 
@@ -48,6 +48,18 @@ class MLP(nn.Module):
 
     def forward(self, features: torch.Tensor, labels: torch.Tensor) -> Batch:
         return {"loss": nn.functional.cross_entropy(self.layers(features), labels)}
+
+
+class LanguageLSTM(nn.Module):
+    """Two recurrent layers between an embedding and its inverse."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.embedding, self.lstm, self.head = nn.Embedding(2048, 256), nn.LSTM(256, 256, 2), nn.Linear(256, 2048)
+
+    def forward(self, input_ids: torch.Tensor, labels: torch.Tensor) -> Batch:
+        logits = self.head(self.lstm(self.embedding(input_ids))[0])
+        return {"loss": nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten())}
 
 
 def transformers_model(class_name: str, **config: Any) -> nn.Module:
@@ -123,6 +135,26 @@ def _t5(size: int) -> tuple[nn.Module, Batch]:
     return model, {**_text(size, 128), "labels": torch.randint(8192, (size, 64))}
 
 
+def _lstm(size: int) -> tuple[nn.Module, Batch]:
+    return LanguageLSTM(), {name: torch.randint(2048, (100, size)) for name in ("input_ids", "labels")}
+
+
+def _moe(size: int) -> tuple[nn.Module, Batch]:
+    shape = {**_ENCODER, "intermediate_size": 512, "num_key_value_heads": 2, "vocab_size": 8192}
+    model = transformers_model("MixtralForCausalLM", **shape, num_local_experts=8, use_cache=False)
+    return model, _text(size, 128)
+
+
+def _mobilenet(size: int) -> tuple[nn.Module, Batch]:
+    model = transformers_model("MobileNetV2ForImageClassification", num_labels=10, classifier_dropout_prob=0.0)
+    return model, _images(size, 96)
+
+
+def _convnext(size: int) -> tuple[nn.Module, Batch]:
+    shape = {"depths": [2, 2, 4, 2], "hidden_sizes": [48, 96, 192, 384]}
+    return transformers_model("ConvNextForImageClassification", **shape, num_labels=10), _images(size, 128)
+
+
 def _llama_490m(size: int) -> tuple[nn.Module, Batch]:
     shape = {"hidden_size": 2048, "intermediate_size": 5632, "num_attention_heads": 16, "num_key_value_heads": 4}
     model = transformers_model("LlamaForCausalLM", **shape, num_hidden_layers=8, vocab_size=32000, use_cache=False)
@@ -142,17 +174,21 @@ WORKLOADS = {
     "mlp": Workload(_mlp, 32),
     "gpt2": Workload(_gpt2, 8),
     "llama": Workload(_llama, 2),
-    "bert": Workload(_bert, 8, dropout=True),
+    "bert": Workload(_bert, 8, approximate=True),
     "resnet": Workload(_resnet, 16),
     "deep": Workload(partial(_gpt2, layers=12, width=32, heads=2, vocabulary=256, length=16), 2),
     "distilgpt2": Workload(_distilgpt2, 4),
     "vit": Workload(_vit, 16),
     "t5": Workload(_t5, 8),
+    "lstm": Workload(_lstm, 16),
+    "moe": Workload(_moe, 8),
+    "mobilenet": Workload(_mobilenet, 8, approximate=True),
+    "convnext": Workload(_convnext, 8),
     "generate-static": Workload(_prompt, 1, cache="static"),
     "generate-growing": Workload(_prompt, 1, cache="dynamic"),
     "gpt2-124m": Workload(partial(_gpt2, layers=12, width=768, heads=12, vocabulary=50257, length=1024), 8),
     "llama-490m": Workload(_llama_490m, 2),
-    "bert-base": Workload(_bert_base, 32, dropout=True),
+    "bert-base": Workload(_bert_base, 32, approximate=True),
     "resnet-50": Workload(_resnet_50, 64),
 }
 FOR_GPUS = ("gpt2-124m", "llama-490m", "bert-base", "resnet-50")
