@@ -169,7 +169,10 @@ LOWER("histc", [](Value x, int64_t bins, Value low, Value high) {
   low = low - margin;
   high = high + margin;
   Value bin = min(convert((x - low) * bins / (high - low), DType::I64), bins - 1);
-  return add_slices(convert((x >= low) & (x <= high), DType::I64), 0, bin, bins);
+  Value counts = (x >= low) & (x <= high);
+  constexpr int64_t kFewBins = 64;  // As in counting the tokens of experts, comparing with each beats a scatter.
+  if (bins > kFewBins) return add_slices(convert(counts, DType::I64), 0, bin, bins);
+  return sum(convert(counts & (bin == iota({DType::I64, {bins, x.numel()}}, 0)), DType::I64), {1});
 });
 
 }  // namespace

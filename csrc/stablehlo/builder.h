@@ -4,6 +4,7 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -16,6 +17,8 @@ namespace lazuli::hlo {
 struct TypeError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
+
+struct Transposition;
 
 class Value {
  public:
@@ -33,9 +36,18 @@ class Value {
   /// A negative `dim` counts from the end.
   int64_t size(int64_t dim) const { return shape().at(dim < 0 ? dim + rank() : dim); }
 
+  /// How it was made, if that lets transposes sink past the ops that use it. movement.h says why they do.
+  std::shared_ptr<const Transposition> transposition;
+  bool is_broadcast = false;
+
  private:
   int id_ = -1;
   Type type_;
+};
+
+struct Transposition {
+  Value source;
+  Ints permutation;
 };
 
 using Values = std::vector<Value>;

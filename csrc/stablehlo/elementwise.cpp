@@ -43,8 +43,8 @@ Values broadcast_operands(std::string_view op, Operand a, Operand b) {
 
 Value compare(std::string_view direction, Operand a, Operand b) {
   Values operands = broadcast_operands("compare", a, b);
-  return emit("stablehlo.compare", operands, {DType::Bool, operands[0].shape()},
-              "comparison_direction = #stablehlo<comparison_direction " + std::string(direction) + '>');
+  return emit_elementwise("stablehlo.compare", operands, DType::Bool,
+                          "comparison_direction = #stablehlo<comparison_direction " + std::string(direction) + '>');
 }
 
 // XLA's CPU backend loses NaN where it delegates a maximum to its vector library, as it does before a large reduction.
@@ -55,7 +55,7 @@ Value extremum(std::string_view op, Operand a, Operand b) {
   return is_floating(x.dtype()) ? where(is_nan(x), x, where(is_nan(y), y, result)) : result;
 }
 
-Value to_real(std::string_view op, const Value& x) { return emit(op, {x}, {real_dtype(x.dtype()), x.shape()}); }
+Value to_real(std::string_view op, const Value& x) { return emit_elementwise(op, {x}, real_dtype(x.dtype())); }
 
 }  // namespace
 
@@ -101,7 +101,7 @@ Value convert(const Value& x, DType dtype) {
   // This dtype has no infinity. Past its range, XLA and older versions of eager give NaN, and newer ones saturate.
   constexpr float kGreatestF8E4M3 = 448;
   bool saturates = dtype == DType::F8E4M3 && c10::Float8_e4m3fn(2 * kGreatestF8E4M3) == kGreatestF8E4M3;
-  return emit("stablehlo.convert", {saturates ? clamp(x, -kGreatestF8E4M3, kGreatestF8E4M3) : x}, {dtype, x.shape()});
+  return emit_elementwise("stablehlo.convert", {saturates ? clamp(x, -kGreatestF8E4M3, kGreatestF8E4M3) : x}, dtype);
 }
 
 Value bitcast(const Value& x, DType dtype) {
@@ -132,11 +132,11 @@ Value bitcast(const Value& x, DType dtype) {
   return emit("stablehlo.bitcast_convert", {x}, {dtype, shape});
 }
 
-Value unary(std::string_view op, const Value& x) { return emit(op, {x}, x.type()); }
+Value unary(std::string_view op, const Value& x) { return emit_elementwise(op, {x}, x.dtype()); }
 
 Value binary(std::string_view op, Operand a, Operand b) {
   Values operands = broadcast_operands(op, a, b);
-  return emit(op, operands, operands[0].type());
+  return emit_elementwise(op, operands, operands[0].dtype());
 }
 
 Value operator+(Operand a, Operand b) {
@@ -177,7 +177,7 @@ Value atan2(Operand a, Operand b) {
 Value where(const Value& condition, Operand a, Operand b) {
   Values branches = broadcast_operands("where", a, b);
   Values operands = broadcast_all({convert(condition, DType::Bool), branches[0], branches[1]});
-  return emit("stablehlo.select", operands, operands[1].type());
+  return emit_elementwise("stablehlo.select", operands, operands[1].dtype());
 }
 
 Value abs(const Value& x) {
@@ -186,8 +186,8 @@ Value abs(const Value& x) {
 
 Value is_finite(const Value& x) {
   if (is_complex(x.dtype())) return is_finite(real(x)) & is_finite(imag(x));
-  Type result{DType::Bool, x.shape()};
-  return is_floating(x.dtype()) ? emit("stablehlo.is_finite", {x}, result) : full(result, true);
+  return is_floating(x.dtype()) ? emit_elementwise("stablehlo.is_finite", {x}, DType::Bool)
+                                : full({DType::Bool, x.shape()}, true);
 }
 
 Value real(const Value& x) { return is_complex(x.dtype()) ? to_real("stablehlo.real", x) : x; }

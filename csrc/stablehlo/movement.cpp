@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <limits>
 #include <numeric>
+#include <optional>
 
 #include "stablehlo/elementwise.h"
+#include "stablehlo/reduce.h"
 #include "stablehlo/shardy.h"
 
 namespace lazuli::hlo {
@@ -37,6 +39,42 @@ struct StartIndices {
   int64_t rank;   // The rank of the indices.
   Value vectors;  // One coordinate for each indexed dimension, along a new last one.
 };
+
+// If all of these but the broadcasts are the same transpose, returns `op` of their sources, transposed alike. `op` also
+// gets the dimension of the values that each dimension of the sources is.
+std::optional<Value> before_transposing(const Values& values, const auto& op) {
+  const Ints* permutation = nullptr;
+  for (const Value& x : values) {
+    if (x.is_broadcast) continue;
+    if (!x.transposition || (permutation != nullptr && *permutation != x.transposition->permutation)) return {};
+    permutation = &x.transposition->permutation;
+  }
+  if (permutation == nullptr) return {};
+  Ints dims = inverse_permutation(*permutation);
+  return transpose(op(map_vector(values, [&](const Value& x) { return transpose(x, dims); }), dims), *permutation);
+}
+
+Value as_broadcast(Value x, bool is_broadcast) {
+  x.is_broadcast = is_broadcast;
+  return x;
+}
+
+// XLA's CPU backend scatters an element at a time, in a loop that is slower than a few passes over short lines.
+std::optional<Value> scatter_by_selects(Value x, const Ints& dims, const Values& indices, const Value& updates,
+                                        const Combine& combine) {
+  constexpr int64_t kMostPasses = 8;
+  constexpr int64_t kLongestLine = 256;
+  if (!for_cpu || dims != range(0, x.rank()) || std::ranges::count_if(indices, &Value::defined) != 1) return {};
+  auto index = std::ranges::find_if(indices, &Value::defined);
+  int64_t dim = index - indices.begin();
+  if (index->rank() != x.rank() || index->size(dim) > kMostPasses || x.size(dim) > kLongestLine) return {};
+  for (int64_t k = 0; k < index->size(dim); ++k) {
+    Value update = slice(updates, dim, k, k + 1);
+    Value is_here = iota({DType::I64, x.shape()}, dim) == convert(slice(*index, dim, k, k + 1), DType::I64);
+    x = where(is_here, combine ? combine(x, broadcast_to(update, x.shape())) : update, x);
+  }
+  return x;
+}
 
 }  // namespace
 
@@ -79,8 +117,12 @@ Value unsqueeze(const Value& x, int64_t dim) {
 
 Value transpose(const Value& x, const Ints& permutation) {
   if (std::ranges::is_sorted(permutation)) return x;
-  return emit("stablehlo.transpose", {x}, {x.dtype(), pick(x.shape(), permutation)},
-              "permutation = " + array(permutation));
+  if (x.transposition) return transpose(x.transposition->source, pick(x.transposition->permutation, permutation));
+  Value result = emit("stablehlo.transpose", {x}, {x.dtype(), pick(x.shape(), permutation)},
+                      "permutation = " + array(permutation));
+  if (for_cpu && !partitioning && !x.is_broadcast)
+    result.transposition = std::make_shared<Transposition>(Transposition{x, permutation});
+  return as_broadcast(result, x.is_broadcast);
 }
 
 Value broadcast_in_dim(const Value& x, const Ints& shape, const Ints& dims) {
@@ -90,7 +132,9 @@ Value broadcast_in_dim(const Value& x, const Ints& shape, const Ints& dims) {
     fits = dims[i] >= 0 && dims[i] < std::ssize(shape) && (x.size(i) == 1 || x.size(i) == shape[dims[i]]);
   }
   if (!fits) throw TypeError(str("cannot broadcast ", x.type().brief(), " to ", list(shape)));
-  return emit("stablehlo.broadcast_in_dim", {x}, {x.dtype(), shape}, "broadcast_dimensions = " + array(dims));
+  return as_broadcast(
+      emit("stablehlo.broadcast_in_dim", {x}, {x.dtype(), shape}, "broadcast_dimensions = " + array(dims)),
+      x.is_broadcast || product(shape) > x.numel());
 }
 
 Value broadcast_to(const Value& x, const Ints& shape) {
@@ -109,6 +153,14 @@ Values broadcast_all(Values values) {
   return values;
 }
 
+Value emit_elementwise(std::string_view op, const Values& operands, DType dtype, std::string_view attributes) {
+  auto plain = [&](const Values& given, const Ints& /*dims*/) {
+    return emit(op, given, {dtype, given[0].shape()}, attributes);
+  };
+  if (std::optional<Value> sunk = before_transposing(operands, plain)) return *sunk;
+  return as_broadcast(plain(operands, {}), std::ranges::all_of(operands, &Value::is_broadcast));
+}
+
 Value slice(const Value& x, const Ints& starts, const Ints& limits, const Ints& steps) {
   Ints shape;
   for (int64_t i = 0; i < x.rank(); ++i) {
@@ -118,6 +170,10 @@ Value slice(const Value& x, const Ints& starts, const Ints& limits, const Ints& 
     shape.push_back((limits[i] - starts[i] + steps[i] - 1) / steps[i]);
   }
   if (shape == x.shape()) return x;
+  auto of_source = [&](const Values& source, const Ints& dims) {
+    return slice(source[0], pick(starts, dims), pick(limits, dims), pick(steps, dims));
+  };
+  if (std::optional<Value> sunk = before_transposing({x}, of_source)) return *sunk;
   return emit(
       "stablehlo.slice", {x}, {x.dtype(), shape},
       str("start_indices = ", array(starts), ", limit_indices = ", array(limits), ", strides = ", array(steps)));
@@ -140,6 +196,10 @@ Value dynamic_update_slice(const Value& x, const Value& update, const Values& st
 
 Value concatenate(const Values& values, int64_t dim) {
   if (values.size() == 1) return values[0];
+  auto of_sources = [&](const Values& sources, const Ints& dims) {
+    return concatenate(sources, inverse_permutation(dims).at(dim));
+  };
+  if (std::optional<Value> sunk = before_transposing(values, of_sources)) return *sunk;
   // XLA's compile time for a concatenate is quadratic in its operands. The barriers keep it from merging the groups.
   constexpr int64_t kMaxOperands = 64;
   if (std::ssize(values) > kMaxOperands) {
@@ -163,6 +223,10 @@ Value stack(const Values& values, int64_t dim) {
 
 Value pad(Value x, const Value& fill, Ints low, Ints high, Ints interior) {
   interior.resize(x.rank());
+  auto of_source = [&](const Values& source, const Ints& dims) {
+    return pad(source[0], fill, pick(low, dims), pick(high, dims), pick(interior, dims));
+  };
+  if (std::optional<Value> sunk = before_transposing({x}, of_source)) return *sunk;
   // The partitioner confuses a cropping pad's result with its operand where their shards have one size.
   for (int64_t i = 0; partitioning && i < x.rank(); ++i) {
     int64_t start = std::max<int64_t>(-low.at(i), 0);
@@ -203,6 +267,7 @@ Value gather(const Value& x, const Ints& dims, const Values& indices) {
 
 Value scatter(const Value& x, const Ints& dims, const Values& indices, const Value& updates, const Combine& combine) {
   if (x.numel() == 0 || updates.numel() == 0) return x;
+  if (std::optional<Value> selected = scatter_by_selects(x, dims, indices, updates, combine)) return *selected;
   StartIndices at(dims, indices);
   // The partitioner aborts where it must pad indices of any other type. XLA also adds one of this type for each
   // batching dimension, and accelerators emulate 64-bit arithmetic.

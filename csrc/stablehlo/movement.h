@@ -1,5 +1,8 @@
 // Data movement ops (reshape, transpose, broadcast, slice, pad, gather, scatter), and helpers for lists of dimensions.
 // Dimensions are never negative here. An op that would be a no-op returns its operand.
+//
+// On the CPU, transposes sink past elementwise ops, slices, pads and concatenations. Those then work in the memory
+// order of the kernels around them, whose transposes cancel. XLA would fuse them into a loop that it cannot vectorize.
 #pragma once
 
 #include "stablehlo/builder.h"
@@ -31,6 +34,8 @@ Value broadcast_in_dim(const Value& x, const Ints& shape, const Ints& dims);
 /// Broadcasts as NumPy does, aligning the trailing dimensions.
 Value broadcast_to(const Value& x, const Ints& shape);
 Values broadcast_all(Values values);
+/// Appends an elementwise op on operands of one shape.
+Value emit_elementwise(std::string_view op, const Values& operands, DType dtype, std::string_view attributes = {});
 
 Value slice(const Value& x, const Ints& starts, const Ints& limits, const Ints& steps);
 Value slice(const Value& x, int64_t dim, int64_t start, int64_t limit, int64_t step = 1);
