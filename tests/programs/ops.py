@@ -260,13 +260,36 @@ def convolution(d, x):
     return f"F.conv{'_transpose' * transposed}{spatial}d({x}, {filters}, {bias}, {options})"
 
 
+@step(1)
+def recurrence(d, x):
+    x, kind = d.with_rank(x, 3), d.pick("lstm", "gru", "rnn_tanh")
+    (steps, batch, features), size = x.shape, d.pick(3, 17)
+    require(steps <= 40 and batch * steps <= 4000)
+    rows = size * {"lstm": 4, "gru": 3}.get(kind, 1)
+    # With a projection eager does not call oneDNN, which has no float64.
+    sizes, projections = ((2, size), [(2, size)]) if kind == "lstm" else ((size,), [])
+    shapes = (rows, features), (rows, sizes[0]), (rows,), (rows,), *projections
+    parameters = ", ".join(str(weight(d, x, *shape, fan_in=shape[-1])) for shape in shapes)
+    states = ", ".join(str(weight(d, x, 1, batch, each)) for each in sizes)
+    return f"torch.{kind}({x}, ({states}), [{parameters}], True, 1, 0.0, True, False, False)[{d.pick(0, 0, 1)}]"
+
+
+@step(1)
+def experts(d, x):
+    x, count = d.with_rank(x, 2), d.pick(1, 3, 8)
+    rows, features = x.shape
+    matrices = weight(d, x, count, d.pick(8, 24), features, fan_in=features)
+    ends = [*sorted(d.rng.randint(0, rows) for _ in range(count - 1)), rows]
+    offsets = f"torch.tensor({ends}, dtype=torch.int32, device=device)"
+    return f"torch._grouped_mm({x}.contiguous(), {matrices}.mT, {offsets}).contiguous()"
+
+
 @step(3)
 def pooling(d, x):
     spatial = d.pick(1, 2, 2, 3)
     x = d.with_rank(x, spatial + 2)
     window = f"{d.pick(2, 3)}, {d.pick(1, 2)}, {d.pick(0, 1)}, ceil_mode={d.chance(0.3)}"
-    # Whether an infinite neighbour is multiplied by a weight of 0 is unspecified.
-    linear = ("linear", "bilinear", "trilinear")[spatial - 1] if x.isfinite().all() else "nearest"
+    linear = ("linear", "bilinear", "trilinear")[spatial - 1]
     return d.pick(
         f"F.max_pool{spatial}d({x}, {window})",
         f"F.max_pool{spatial}d({x}, {window})",
