@@ -17,6 +17,7 @@ nav:
       - Moving over: migrating.md
       - The execution model: execution.md
       - Other modes: modes.md
+      - Branches and loops: control-flow.md
       - Autocast: autocast.md
       - Scaling: scaling.md
       - Troubleshooting: troubleshooting.md

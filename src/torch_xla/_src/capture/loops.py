@@ -145,6 +145,7 @@ def scan_layers(
         return result, {name: tensors[name] for name in buffers if not _XLAC.same_content(tensors[name], state[name])}
 
     stacked = {name: torch.stack([state[name] for state in states]) for name in states[0]}
+    result: T
     try:
         result, written = scan(step, input_data, stacked, partition_fn)
     except control_flow.TypeMismatch:  # Under autocast, the first layer may take float32 and return less.

@@ -41,7 +41,8 @@ def route_higher_order_ops() -> None:
         return original(function, args, kwargs)
 
     key = torch._C._dispatch_key_parse
-    for name, ours in {"cond": loops.cond, "while_loop": _while_loop, "scan": _scan}.items():
+    kernels: dict[str, Callable[..., Any]] = {"cond": loops.cond, "while_loop": _while_loop, "scan": _scan}
+    for name, ours in kernels.items():
         op = getattr(torch.ops.higher_order, name)
         for specific, general in (("AutogradXLA", "Autograd"), ("XLA", "CompositeExplicitAutograd")):
             op.py_impl(key(specific))(functools.partial(_kernel, ours, op.py_kernels[key(general)]))
