@@ -268,7 +268,7 @@ void write(const at::Tensor& tensor, ArrayPtr value, KeepSharding keep) {
   for (const graph::ScopePtr& scope : {value->scope, graph::ActiveScope::current()}) {
     if (!scope || scope->writes == graph::Scope::Writes::Anything) continue;
     TORCH_CHECK(state_of(tensor).created_at > scope->start, "the body of ", scope->name,
-                " writes to an input, or to a tensor from outside it; a composite must return all that it changes");
+                " writes to an input, or to a tensor from outside it; it must return all that it changes");
   }
   Content content = content_of(tensor);
   const hlo::Sharding* kept = keep == KeepSharding::Yes ? sharding_to_keep(content) : nullptr;
