@@ -21,6 +21,12 @@ def with_barrier(x, _):
     return [y.half()]
 
 
+def low_precision_products(x, _):
+    a, one = x.detach().view(16, 32), torch.ones((), device="xla")
+    bytes_, floats = a.to(torch.int8), a.to(torch.float8_e4m3fn)
+    return [torch._int_mm(bytes_, bytes_.T), torch._scaled_mm(floats, floats.T, one, one, out_dtype=torch.bfloat16)]
+
+
 # By the name of its file. Each takes float32 [2, 4, 8, 8], and indices below 4 of shape [2, 8, 8].
 FAMILIES = {
     "activations": lambda x, _: [F.gelu(x), F.gelu(x, approximate="tanh"), F.silu(x), x.softmax(1), F.softplus(x)],
@@ -35,6 +41,7 @@ FAMILIES = {
     "factories": lambda x, _: [torch.arange(5, device="xla"), torch.eye(3, device="xla"), torch.full_like(x, 2)],
     "fft": lambda x, _: [torch.fft.irfft2(torch.fft.rfft2(x)), torch.fft.fft(x).abs()],
     "grid_sampling": lambda x, _: [F.grid_sample(x, x[..., :2], align_corners=False)],
+    "grouped_product": lambda x, i: [torch._grouped_mm(x.view(64, 8), x[0], i[0, 0, :4].cumsum(0).int())],
     "indexing": lambda x, i: [
         x[:, i],
         x.gather(1, i[:, None]),
@@ -43,10 +50,12 @@ FAMILIES = {
     ],
     "linalg": lambda x, _: [torch.linalg.solve_triangular(x, x, upper=True), torch.linalg.cholesky_ex(x)[0]],
     "losses": lambda x, i: [F.cross_entropy(x, i, label_smoothing=0.1), F.nll_loss(x, i), F.huber_loss(x, -x)],
+    "low_precision": low_precision_products,
     "normalization": lambda x, _: [F.layer_norm(x, [8]), F.rms_norm(x, [8]), F.group_norm(x, 2), F.instance_norm(x)],
     "optimizers": fused_optimizers,
     "padding": lambda x, _: [F.pad(x, [1, 2, 2, 1], mode) for mode in ("constant", "reflect", "replicate")],
     "pooling": lambda x, _: [F.max_pool2d(x, 3, 2), F.avg_pool2d(x, 3, 2, 1), F.adaptive_max_pool2d(x, 3)],
+    "recurrent": lambda x, _: [kind(8, 4).to("xla")(x[0])[0] for kind in (torch.nn.LSTM, torch.nn.GRU, torch.nn.RNN)],
     "reductions": lambda x, i: [x.sum(1), x.var(), x.max(2)[0], x.logsumexp(0), i.all(), i.argmin(1)],
     "scan": lambda x, i: [x.cumsum(2), x.cummax(3)[0], x.logcumsumexp(1), i.cumprod(0)],
     "shape_ops": lambda x, _: [torch.cat([x, -x], 1), x.flip(2), x.roll(1, 3), x.tril(), x.unfold(3, 3, 2) * 2],
