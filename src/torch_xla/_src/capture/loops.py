@@ -149,7 +149,8 @@ def scan_layers(
     try:
         result, written = scan(step, input_data, stacked, partition_fn)
     except control_flow.TypeMismatch:  # Under autocast, the first layer may take float32 and return less.
-        return scan_layers(layers[1:], layers[0](input_data), partition_fn)
+        result = layers[0](input_data)
+        return scan_layers(layers[1:], result, partition_fn)
     for name, rows in written.items():
         torch._foreach_copy_([state[name] for state in states], rows.detach().unbind())
     return result
