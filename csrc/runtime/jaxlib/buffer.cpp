@@ -41,7 +41,7 @@ py::tuple index_of(const hlo::Tile& tile) {
 py::tuple without_padding(const hlo::Ints& sizes) { return index_of({hlo::Ints(sizes.size(), 0), sizes}); }
 
 // For a platform without 64-bit types. Floats are rounded, but integers must fit.
-py::object narrowed(const py::object& wide, hlo::DType dtype) {
+py::object to_32_bits(const py::object& wide, hlo::DType dtype) {
   py::object narrow = wide.attr("astype")(numpy_name(hlo::narrowed(dtype)));
   if (hlo::is_integer(dtype) && !py::module_::import("numpy").attr("array_equal")(narrow, wide).cast<bool>()) {
     throw Error(hlo::str("the platform ", device_type(),
@@ -58,7 +58,7 @@ BufferPtr put(const Type& type, const Sharding* sharding, const py::list& shards
   const Client& c = client();
   const Sharding* actual = sharding != nullptr ? sharding : Sharding::unmarked();
   Type shard = actual->shard_type(type);
-  for (size_t i = 0; i < shards.size() && is_narrowed(type.dtype); ++i) shards[i] = narrowed(shards[i], type.dtype);
+  for (size_t i = 0; i < shards.size() && is_narrowed(type.dtype); ++i) shards[i] = to_32_bits(shards[i], type.dtype);
   std::set<const void*> seen;  // jaxlib fails if some of the shards start at one address, and others do not.
   for (size_t i = 0; i < shards.size() && actual->is_split(); ++i) {
     py::array given = shards[i];
