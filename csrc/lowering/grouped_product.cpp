@@ -18,7 +18,7 @@ Value for_each_window(V ends, int64_t rows, V result, const std::function<Value(
   int64_t size = (rows + groups - 1) / groups;
   auto step = [&](V /*index*/, const Values& now) {
     Value group = min(now[0], groups - 1);
-    Value first = now[1];
+    const Value& first = now[1];
     Value end = clamp(convert(row_at(ends, group), DType::I64), first, rows);
     Value next = min(first + size, end);
     Value start = min(first, rows - size);
