@@ -31,14 +31,15 @@ Value fold(std::string_view op, const Value& x, const Value& initial, const Ints
 }
 
 // XLA's CPU compiler adds up blocks of 32 along each dimension in one loop, so the error of a sum grows with its rank.
-// Each stage keeps a block to 1,024 terms. Stages start from opposite zeros, or XLA would merge them again.
+// Each stage keeps a block to 256 terms. Stages start from opposite zeros, or XLA would merge them again.
 Value sum_in_stages(const Value& x, Ints dims, bool keepdim, double zero) {
   constexpr int64_t kBlock = 32;
+  constexpr int64_t kMostTerms = 256;
   std::ranges::sort(dims);
   auto rest = dims.begin();
   for (int64_t terms = 1; rest != dims.end(); ++rest) {
     terms *= std::min(x.size(*rest), kBlock);
-    if (terms > kBlock * kBlock) break;
+    if (terms > kMostTerms) break;
   }
   Value partial = rest == dims.end() ? x : sum_in_stages(x, Ints(rest, dims.end()), keepdim, -zero);
   return fold("stablehlo.add", partial, constant(x.dtype(), zero), Ints(dims.begin(), rest), keepdim);

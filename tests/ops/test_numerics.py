@@ -44,10 +44,10 @@ def test_squared_lengths_of_many_transformed_points(dtype, rows, move):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("shape", [(32, 32, 32), (16, 32, 64), (8, 8, 8, 8, 8, 8), (4,) * 8], ids=str)
+@pytest.mark.parametrize("shape", [(32, 64), (32, 32, 32), (16, 32, 64), (8, 8, 8, 8, 8, 8), (4,) * 8], ids=str)
 def test_the_error_of_a_sum_does_not_grow_with_its_rank(shape, kernels):
-    x = torch.full(shape, 0.1)  # One loop over these terms is off by 2e-4 or more.
-    check(lambda x: (x.sum(), x[None].mean(tuple(range(1, x.dim() + 1)), keepdim=True)), x, rtol=2e-5, atol=0)
+    x = torch.full(shape, 0.1)  # One loop over these terms is off by 1e-5 or more.
+    check(lambda x: (x.sum(), x[None].mean(tuple(range(1, x.dim() + 1)), keepdim=True)), x, rtol=5e-6, atol=0)
 
 
 def test_shapes_that_have_crashed_xla():

@@ -55,6 +55,12 @@ def terms(operands, results):
     return max(longest, max((x.numel() for x in operands), default=1) // max(1, results[0].numel()))
 
 
+def shift_of_layer_norm(args, results):
+    """ATen scales the input and its mean apart and then subtracts them, so a result has one rounding of this size."""
+    weight, (_, mean, inverse_deviation) = args[2], results
+    return (mean.double() * inverse_deviation * (1 if weight is None else weight)).nan_to_num(0, 0, 0)
+
+
 class Noise(TorchDispatchMode):
     def __init__(self, seed):
         super().__init__()
@@ -112,6 +118,8 @@ class Noise(TorchDispatchMode):
             if name in CANCELLING:
                 spread = error * before[0].double().nan_to_num(0, 0, 0).abs()
                 y = y.masked_fill(y.abs() < spread, 0) if self.flushes else y + spread * self.uniform(y)
+            if name == "native_layer_norm" and result is returned[0]:
+                y += torch.finfo(accumulator).eps * shift_of_layer_norm(before, returned) * self.uniform(y)
             if name in LOGARITHMS_OF_SUMS:
                 y += error * self.uniform(y)
             if is_unspecified:
