@@ -8,7 +8,10 @@ namespace {
 Value matmul(V a, V b) { return dot_general(a, b, {{a.rank() - 1}}, {{0}}); }
 
 LOWER("mm mv dot", matmul);
-LOWER("bmm", [](V a, V b) { return dot_general(a, b, {{2}, {0}}, {{1}, {0}}); });
+// Eager does not compare the dtypes of empty operands, and its einsum of integers relies on that.
+LOWER("bmm", [](V a, V b) {
+  return dot_general(a.numel() == 0 || b.numel() == 0 ? convert(a, b.dtype()) : a, b, {{2}, {0}}, {{1}, {0}});
+});
 LOWER("vdot", [](V a, V b) { return matmul(conj(a), b); });
 
 bool is_unscaled() {

@@ -317,6 +317,13 @@ def test_cross_entropy_with_every_target_ignored():
     check("cross_entropy_loss cross_entropy_loss_backward", F.cross_entropy, inputs)
 
 
+def test_cross_entropy_spreads_nan_to_the_gradient_of_an_ignored_row():
+    x = torch.randn(150, 211)
+    x[0], x[1, 5], x[2, 210], x[3, :60], x[4, 7] = -math.inf, math.inf, math.nan, -math.inf, -1e38
+    target = torch.randint(211, (150,)).index_fill(0, torch.arange(6), -100)
+    check("cross_entropy_loss cross_entropy_loss_backward", F.cross_entropy, [x, target])
+
+
 @both_dtypes
 @pytest.mark.parametrize("shape", [(131,), (7, 131)], ids=str)
 @pytest.mark.parametrize("affine", [False, True])
@@ -345,6 +352,19 @@ def test_convolution(dtype, name):
     function, image, weight, options = CONVOLUTIONS[name]
     bias = (weight[1 if name == "transposed" else 0],)
     check("convolution convolution_backward", partial(function, **options), randn(dtype, image, weight, bias))
+
+
+@both_dtypes
+@pytest.mark.parametrize(("inputs", "outputs", "groups"), [(1, 1, 1), (3, 4, 1), (4, 3, 1), (6, 10, 2), (33, 17, 1)])
+def test_convolution_spreads_nan_no_further_than_its_window(dtype, inputs, outputs, groups):
+    image, weight = randn(dtype, (2, inputs, 22, 50), (outputs, inputs // groups, 3, 1))
+    scale = torch.ones(2, outputs, 20, 50, dtype=dtype)
+    image[0, 0, 5, 9] = scale[1, 0, 7, 9] = math.nan
+
+    def convolve(x):
+        return F.conv2d(x, weight.to(x), groups=groups) * scale.to(x)
+
+    check("convolution convolution_backward", convolve, [image])
 
 
 def test_max_pool():

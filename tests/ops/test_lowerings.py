@@ -339,3 +339,9 @@ def test_einsum_differentiates_three_operands_and_repeated_index():
         )
 
     assert_program_matches(program)
+
+
+def test_an_empty_product_takes_operands_of_two_dtypes(tier):
+    a, b = torch.ones(0, 8, dtype=torch.int32), torch.ones(8, 5, 0, dtype=torch.int32)
+    assert_like_eager(lambda a, b: torch.einsum("ab,bza->", a, b), a, b)
+    assert_like_eager(torch.bmm, torch.ones(2, 3, 0), torch.ones(2, 0, 4, dtype=torch.float64))

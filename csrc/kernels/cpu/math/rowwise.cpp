@@ -134,7 +134,9 @@ void cross_entropy_backward(const CrossEntropy& loss, const Matrix& grad, const 
   const InputRows grads(grad.transposed());
   map_rows(out, loss.logits, {}, [&](int64_t i, float* result, const float* row, const float*) {
     if (weights.ignores(i)) {
-      std::fill_n(result, n, 0.0F);
+      // As in eager, this is zero times the softmax. Squares sum to NaN only if one of them is NaN.
+      const bool has_softmax = std::isfinite(simd().max(row, n)) && !std::isnan(simd().dot(row, row, n));
+      std::fill_n(result, n, has_softmax ? 0 : NAN);
       return;
     }
     const float on_target = grads[0][i] / divisor * (1 - loss.smoothing) * weights.of_row(i);

@@ -53,6 +53,12 @@ struct ConvolutionArguments {
            (is_depthwise() || (groups == 1 && (input.scalar_type() == at::kFloat || !has_bfloat16_gemm())));
   }
 
+  /// oneDNN reads bfloat16 channels in pairs. An odd one's partner is in the next pixel, whose NaN would spread.
+  at::Tensor for_aten(const at::Tensor& x) const {
+    const bool is_odd = weight.size(0) / groups % 2 == 1 || weight.size(1) % 2 == 1;
+    return is_odd && x.defined() && x.scalar_type() == at::kBFloat16 ? x.to(at::kFloat) : x;
+  }
+
   /// Whether these arguments are valid, and give an output of this shape.
   bool produces(const at::Tensor& output) const {
     const int64_t rank = input.dim() - 2;
@@ -124,8 +130,9 @@ void run_convolution(const KernelCall& call) {
   const BatchSlices slices(conv.input);
   runtime::parallel_for(slices.count, [&](int64_t i) {
     slices.of(call.result(), i)
-        .copy_(at::convolution(slices.of(conv.input, i), conv.weight, bias, conv.stride, conv.padding, conv.dilation,
-                               conv.transposed, conv.output_padding, conv.groups));
+        .copy_(at::convolution(conv.for_aten(slices.of(conv.input, i)), conv.for_aten(conv.weight), conv.for_aten(bias),
+                               conv.stride, conv.padding, conv.dilation, conv.transposed, conv.output_padding,
+                               conv.groups));
   });
 }
 CPU_KERNEL("aten::convolution aten::_convolution", accepts_convolution, run_convolution, by_images("n,_,_->n"));
@@ -149,9 +156,10 @@ void convolution_backward_by_aten(const KernelCall& call, const ConvolutionArgum
   std::vector<std::array<at::Tensor, 3>> partials(slices.count);
   runtime::parallel_for(slices.count, [&](int64_t i) {
     auto& [grad_input, grad_weight, grad_bias] = partials[i];
-    std::tie(grad_input, grad_weight, grad_bias) = at::convolution_backward(
-        slices.of(grad, i), slices.of(conv.input, i), conv.weight, grad.sizes().slice(1, 1), conv.stride, conv.padding,
-        conv.dilation, conv.transposed, conv.output_padding, conv.groups, wanted);
+    std::tie(grad_input, grad_weight, grad_bias) =
+        at::convolution_backward(conv.for_aten(slices.of(grad, i)), conv.for_aten(slices.of(conv.input, i)),
+                                 conv.for_aten(conv.weight), grad.sizes().slice(1, 1), conv.stride, conv.padding,
+                                 conv.dilation, conv.transposed, conv.output_padding, conv.groups, wanted);
     if (wanted[0]) slices.of(call.result(0), i).copy_(grad_input);
   });
   runtime::parallel_for(2, [&](int64_t task) {
