@@ -61,6 +61,16 @@ def shift_of_layer_norm(args, results):
     return (mean.double() * inverse_deviation * (1 if weight is None else weight)).nan_to_num(0, 0, 0)
 
 
+def meets_non_finite(args):
+    """Where a convolution's weight gradient sums a NaN or inf that is not just multiplied by the padding."""
+    grad, image = (1 + (~x.isfinite()).double() for x in args[:2])
+    sums = [
+        torch.ops.aten.convolution_backward(*pair, args[2].double(), *args[3:-1], (False, True, False))[1]
+        for pair in ((grad, image), (torch.ones_like(grad), torch.ones_like(image)))
+    ]
+    return sums[0] != sums[1]
+
+
 class Noise(TorchDispatchMode):
     def __init__(self, seed):
         super().__init__()
@@ -121,7 +131,9 @@ class Noise(TorchDispatchMode):
             if name == "native_layer_norm" and result is returned[0]:
                 y += torch.finfo(accumulator).eps * shift_of_layer_norm(before, returned) * self.uniform(y)
             if name in LOGARITHMS_OF_SUMS:
-                y += error * self.uniform(y)
+                y = y.masked_fill(y.abs() < error, 0) if self.flushes else y + error * self.uniform(y)
+            if name == "convolution_backward" and result is returned[1] and self.flushes:
+                y = y.masked_fill(~y.isfinite() & ~meets_non_finite(before), 0)
             if is_unspecified:
                 y = y.where(y.isfinite(), self.non_finite)
             result.copy_(y.masked_fill(y.abs() < torch.finfo(accumulator).tiny, 0) if self.flushes else y)
