@@ -21,6 +21,15 @@ struct Geometry {
   static Geometry ordered(hlo::Type type, const hlo::Ints& order);
   /// The dimensions by decreasing stride. Those of size 1 or stride 0, which could go anywhere, keep their position.
   hlo::Ints order() const;
+  /// Whether it has the contiguous strides, but for those of dimensions of size 1.
+  bool is_row_major() const {
+    int64_t expected = 1;
+    for (size_t dim = strides.size(); dim-- > 0;) {
+      if (strides[dim] != expected && type.shape[dim] != 1) return false;
+      expected *= type.shape[dim] > 0 ? type.shape[dim] : 1;
+    }
+    return true;
+  }
   /// The extent in storage, in elements, from the first element to the last.
   int64_t span() const;
   bool operator==(const Geometry&) const = default;

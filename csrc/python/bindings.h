@@ -14,6 +14,7 @@ namespace py = pybind11;
 void bind_config(py::module_& module);
 void bind_kernels(py::module_& module);
 void bind_functions(py::module_& module);
+void bind_guards(py::module_& module);
 void bind_distributed(py::module_& module);
 
 /// An op's argument as Python would have passed it.

@@ -9,6 +9,7 @@
 #include "graph/exec/program.h"
 #include "python/bindings.h"
 #include "runtime/cpu/block_cache.h"
+#include "runtime/free_list.h"
 
 namespace lazuli {
 namespace {
@@ -86,6 +87,7 @@ void bind_runtime(py::module_& m) {
     if (!runtime::started()) return;
     graph::wait();
     runtime::release_dropped();
+    runtime::clear_free_lists();
     runtime::free_cached_blocks();
   });
   m.def("resize_storage", resize_storage);
@@ -162,5 +164,6 @@ PYBIND11_MODULE(_XLAC, m) {
   lazuli::bind_text(m);
   lazuli::bind_kernels(m);
   lazuli::bind_functions(m);
+  lazuli::bind_guards(m);
   lazuli::bind_distributed(m);
 }

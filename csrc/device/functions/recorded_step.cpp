@@ -28,7 +28,8 @@ graph::Arrays RecordedStep::record(const Tensors& operands, const std::vector<do
                                    const std::vector<int64_t>& keys) const {
   if (plan_->results.empty()) return {};
   graph::Arrays arrays;
-  arrays.reserve(operands.size());
+  arrays.reserve(plan_->operands.size());
+  prefetch_contents(hlo::map_vector(operands, [](const at::Tensor& operand) { return &operand; }));
   for (const at::Tensor& operand : operands) arrays.push_back(read(operand));
   auto rekey = [&](int64_t key) { return keys[std::ranges::find(recorded_keys_, key) - recorded_keys_.begin()]; };
   arrays = body_->bind(std::move(arrays), rekey);

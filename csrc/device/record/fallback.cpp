@@ -9,7 +9,7 @@
 #include "device/record/shape_inference.h"
 #include "device/tensor/generator.h"
 #include "graph/aten/clean_state.h"
-#include "graph/aten/host_buffer.h"
+#include "graph/aten/host_array.h"
 #include "graph/diagnostics/metrics.h"
 #include "graph/exec/executor.h"
 #include "graph/exec/policy.h"
@@ -32,7 +32,7 @@ void run_on_buffers(const Operator& op, Stack& stack, size_t first) {
   auto next = buffers.begin();
   for (c10::IValue& argument : std::span(stack).subspan(first)) {
     argument = map_tensors(argument, [&](const at::Tensor& t) {
-      return t.is_xla() ? in_order_of(geometry_of(t), tensor_of(*next++)) : t;
+      return t.is_xla() ? in_order_of(geometry_of(t), HostArray(*next++).tensor()) : t;
     });
   }
   op.handle.callBoxed(stack);

@@ -98,12 +98,36 @@ bool writes_overlap(const Operator& op, Arguments arguments) {
   return std::ranges::adjacent_find(starts, overlap) != starts.end();
 }
 
+bool is_fused_optimizer(const Operator& op, Arguments arguments) {
+  return op.functional && arguments[0].isTensorList() && op.name.ends_with('_') && op.schema().returns().empty();
+}
+
+// Its hundreds of results go straight to their storages, with no tensor for each. False if it has recorded nothing.
+bool record_without_temporaries(const Operator& op, Arguments arguments) {
+  c10::SmallVector<const at::Tensor*> targets;
+  for (size_t position : op.written)
+    for_each_tensor(arguments[position], [&](const at::Tensor& target) { targets.push_back(&target); });
+  bool are_first_operands = op.written.back() + 1 == op.written.size();
+  if (!are_first_operands || !std::ranges::all_of(targets, &at::Tensor::is_xla)) return false;
+  prefetch_contents(targets);
+  auto recorded = record_lowered(op.functional_operator(), functional_arguments(op, arguments));
+  if (!recorded) return false;
+  auto& [plan, results] = *recorded;
+  TORCH_CHECK(targets.size() == results.size(), op.name, " expected ", results.size(), " tensors to write to, but got ",
+              targets.size());
+  for (int i = 0; i < std::ssize(targets); ++i) {
+    check_overlap(op, *targets[i], arguments);
+    if (plan->forwarded.empty() || plan->forwarded[i] != i) write(*targets[i], std::move(results[i]));
+  }
+  run_if_eager();
+  return true;
+}
+
 // A fused optimizer updates one entry of its lists after another. One node would read all before it writes any, which
 // is wrong where they overlap; and XLA's time to compile a node is quadratic in its operands.
 bool record_in_groups(const Operator& op, Stack& stack) {
   constexpr size_t kMostEntries = 64;
   Arguments arguments = torch::jit::last(stack, op.schema().arguments().size());
-  if (!arguments[0].isTensorList() || !op.name.ends_with('_') || !op.schema().returns().empty()) return false;
   size_t count = arguments[0].toListRef().size();
   size_t group = count > 1 && writes_overlap(op, arguments) ? 1 : kMostEntries;
   auto is_ragged = [&](const c10::IValue& list) {
@@ -125,9 +149,13 @@ bool record_in_groups(const Operator& op, Stack& stack) {
 }  // namespace
 
 void record_mutation(const Operator& op, Stack& stack) {
-  if (op.functional && record_in_groups(op, stack)) return;
   const c10::FunctionSchema& schema = op.schema();
   Arguments arguments = torch::jit::last(stack, schema.arguments().size());
+  if (is_fused_optimizer(op, arguments)) {
+    if (record_in_groups(op, stack)) return;
+    if (!inferring_shapes() && record_without_temporaries(op, arguments))
+      return torch::jit::drop(stack, arguments.size());
+  }
   // ATen implements some functional ops by calling their `out=` form, which must then not call back.
   bool has_functional = op.functional && !(is_being_decomposed(*op.functional) && op.composite_kernel());
   if (!has_functional && !inferring_shapes()) {

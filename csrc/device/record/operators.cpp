@@ -116,6 +116,11 @@ const Operator& Operator::of(const c10::OperatorHandle& handle) {
   return *entry->second.second;
 }
 
+const Operator& Operator::functional_operator() const {
+  if (functional_operator_ == nullptr) functional_operator_ = &of(*functional);
+  return *functional_operator_;
+}
+
 bool Operator::is_structured() const {
   return handle.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutogradNonFunctional) &&
          handle.hasKernelForDispatchKey(DispatchKey::CPU);

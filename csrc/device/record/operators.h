@@ -23,6 +23,8 @@ struct Operator {
   std::optional<c10::DispatchKey> composite_kernel() const;
   /// Whether it is a structured op, whose meta function checks the arguments and allocates the results.
   bool is_structured() const;
+  /// The description of `functional`, which must be set.
+  const Operator& functional_operator() const;
 
   c10::OperatorHandle handle;
   /// A copy for plans, which may outlive the registration of a custom op.
@@ -43,6 +45,9 @@ struct Operator {
   bool is_arange;
   /// Defined outside PyTorch and this backend, so that its kernel may depend on more than its arguments.
   bool is_custom;
+
+ private:
+  mutable std::atomic<const Operator*> functional_operator_ = nullptr;
 };
 
 inline bool allows_tf32(at::Float32Op flag) {

@@ -117,6 +117,7 @@ bool may_overflow(const OpPlan& plan, Arguments arguments) {
 
 graph::Arrays read_operands(const Operator& op, const OpPlan& plan, Arguments arguments) {
   graph::Arrays operands;
+  operands.reserve(plan.operands.size());
   auto next_dtype = [&] { return plan.operands[operands.size()].type.dtype; };
   for (size_t i = 0; i < arguments.size(); ++i) {
     Kind kind = plan.arguments[i].kind;
@@ -198,6 +199,12 @@ void record_any(const c10::OperatorHandle& handle, Stack* stack) {
 
 }  // namespace
 
+void run_if_eager() {
+  if (!settings()->eager || graph::ActiveScope::current()) return;
+  graph::launch_pending("eager mode");
+  graph::wait();
+}
+
 c10::SmallVector<at::Tensor, 3> record_plan(const OpPlanPtr& plan, graph::Arrays operands) {
   bool inlined = plan->action == Action::Inline;
   graph::Arrays data =
@@ -208,11 +215,18 @@ c10::SmallVector<at::Tensor, 3> record_plan(const OpPlanPtr& plan, graph::Arrays
     tensors.push_back(result ? make_tensor(std::move(*next), GeometryPtr(plan, &*result)) : at::Tensor());
     if (result || !inlined) ++next;
   }
-  if (settings()->eager && !graph::ActiveScope::current()) {
-    graph::launch_pending("eager mode");
-    graph::wait();
-  }
+  run_if_eager();
   return tensors;
+}
+
+std::optional<std::pair<OpPlanPtr, graph::Arrays>> record_lowered(const Operator& op, Arguments arguments) {
+  if (op.lowering == nullptr || in_backward_pass()) return std::nullopt;
+  OpPlanPtr plan = find_plan(op, arguments, false);
+  bool lowered = plan->action == Action::Record && plan->get<const lowering::Lowering*>() != nullptr;
+  if (!lowered || may_overflow(*plan, arguments)) return std::nullopt;
+  if (graph::should_launch_before(*plan)) graph::launch_pending("the limit on pending work");
+  graph::Arrays operands = with_trailing_operands(op, *plan, arguments, read_operands(op, *plan, arguments));
+  return std::pair(plan, graph::record(plan, std::move(operands)));
 }
 
 void record_call(const Operator& op, Stack& stack) {

@@ -10,6 +10,12 @@ void record_call(const Operator& op, Stack& stack);
 /// The same for an op that writes to its arguments.
 void record_mutation(const Operator& op, Stack& stack);
 
+/// Records a functional op, and returns its results with no tensors around them. Nothing if it has no lowering for
+/// these arguments, which must be on the device.
+std::optional<std::pair<OpPlanPtr, graph::Arrays>> record_lowered(const Operator& op, Arguments arguments);
+/// In eager mode, runs what has been recorded.
+void run_if_eager();
+
 /// Records a call by a plan whose operands are ready, and returns the results, with undefined tensors for None.
 c10::SmallVector<at::Tensor, 3> record_plan(const OpPlanPtr& plan, graph::Arrays operands);
 

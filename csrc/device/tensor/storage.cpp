@@ -6,6 +6,7 @@
 #include "config/settings.h"
 #include "graph/aten/memo.h"
 #include "graph/spmd/resharding.h"
+#include "runtime/free_list.h"
 
 namespace lazuli {
 namespace {
@@ -17,7 +18,7 @@ struct StorageState {
   uint64_t created_at = graph::next_sequence_number();  // A body may write only what was made inside it.
 };
 
-void delete_state(void* state) { delete static_cast<StorageState*>(state); }
+void delete_state(void* state) { delete static_cast<runtime::Recycled<StorageState>*>(state); }
 
 // The data pointer is the state's address, which serves libraries that compare pointers to find shared storage.
 at::DataPtr make_state(Content content) {
@@ -25,7 +26,7 @@ at::DataPtr make_state(Content content) {
     callbacks().first_use();
     used = true;
   }
-  auto* state = new StorageState{std::move(content)};
+  auto* state = new runtime::Recycled(StorageState{std::move(content)});
   return {state, state, delete_state, c10::Device(at::kXLA, 0)};
 }
 
@@ -56,14 +57,9 @@ Content stored_content(const at::Tensor& tensor) {
   return lazuli::stored_content(tensor.storage());
 }
 
-at::Tensor tensor_on(c10::Storage storage, at::ScalarType type) {
-  return at::detail::make_tensor<c10::TensorImpl>(std::move(storage), c10::DispatchKeySet(c10::DispatchKey::XLA),
-                                                  c10::scalarTypeToTypeMeta(type));
-}
-
 at::Tensor wrap(Content content, size_t bytes, c10::IntArrayRef sizes, c10::IntArrayRef strides, at::ScalarType type) {
-  at::Tensor tensor = tensor_on(
-      {c10::Storage::use_byte_size_t(), bytes, make_state(std::move(content)), storage_allocator(), true}, type);
+  c10::Storage storage = recycled_storage(bytes, make_state(std::move(content)), storage_allocator());
+  at::Tensor tensor = recycled_tensor(std::move(storage), c10::DispatchKey::XLA, type);
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
   if (current_observer != nullptr) current_observer->made(tensor);
   return tensor;
@@ -95,6 +91,14 @@ Content typed_like(const at::Tensor& tensor, const Content& bytes) {
 void add(Key& key, const hlo::Type& type) {
   key.add(static_cast<int64_t>(type.dtype));
   key.add(type.shape);
+}
+
+// Each read of a storage compares its layout, so a model's thousands of storages share the few that differ.
+GeometryPtr shared_layout(const at::Tensor& tensor) {
+  static auto& memo = *new Memo<Geometry>;
+  Key key;
+  key.add_geometry(tensor);
+  return memo.get(key, [&] { return std::make_shared<Geometry>(geometry_of(tensor)); });
 }
 
 // Records one of the backend's own instructions. `describe` fills in its signature if the key is new.
@@ -178,7 +182,7 @@ at::Tensor make_empty(c10::IntArrayRef sizes, c10::IntArrayRef strides, at::Scal
   at::Tensor tensor =
       wrap({}, at::detail::computeStorageNbytes(sizes, strides, c10::elementSize(type)), sizes, strides, type);
   check_addressable({static_cast<int64_t>(tensor.storage().nbytes())}, at::kByte);
-  if (covers_storage(tensor)) state_of(tensor).content.layout = std::make_shared<Geometry>(geometry_of(tensor));
+  if (covers_storage(tensor)) state_of(tensor).content.layout = shared_layout(tensor);
   return tensor;
 }
 
@@ -199,7 +203,7 @@ at::Tensor make_argument(const graph::ScopePtr& scope, const at::Tensor& like) {
 }
 
 at::Tensor view_storage(c10::Storage storage, const Geometry& view, int64_t offset) {
-  at::Tensor tensor = tensor_on(std::move(storage), scalar_type_of(view.type.dtype));
+  at::Tensor tensor = recycled_tensor(std::move(storage), c10::DispatchKey::XLA, scalar_type_of(view.type.dtype));
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(view.type.shape, view.strides, offset);
   tensor._set_conj(view.conjugated);
   tensor._set_neg(view.negated);
@@ -244,6 +248,15 @@ bool has_layout(const at::Tensor& tensor, const Geometry& layout) {
   return true;
 }
 
+void prefetch_contents(c10::ArrayRef<const at::Tensor*> tensors) {
+  std::lock_guard lock(graph::state_mutex());
+  for (const at::Tensor* tensor : tensors) {
+    const Content& content = state_of(tensor->storage()).content;
+    __builtin_prefetch(content.array.get(), 1);
+    __builtin_prefetch(content.layout.get(), 1);
+  }
+}
+
 Content content_of(const at::Tensor& tensor) {
   check_within_storage(tensor);
   Content content = stored_content(tensor);
@@ -274,7 +287,7 @@ void write(const at::Tensor& tensor, ArrayPtr value, KeepSharding keep) {
   const hlo::Sharding* kept = keep == KeepSharding::Yes ? sharding_to_keep(content) : nullptr;
   if (covers_storage(tensor) && (kept == nullptr || has_layout(tensor, *content.layout))) {
     if (!content.layout || !has_layout(tensor, *content.layout)) {
-      content.layout = std::make_shared<Geometry>(geometry_of(tensor));
+      content.layout = shared_layout(tensor);
     }
     content.array = std::move(value);
   } else {

@@ -52,6 +52,8 @@ void set_content(const at::Tensor& tensor, Content content);
 /// The layout of the tensor's storage. One that has none yet is a vector of the tensor's dtype.
 GeometryPtr layout_of_storage(const at::Tensor& tensor);
 
+/// Fetches what reading these tensors will touch into the cache. Read one by one, each would wait for memory in turn.
+void prefetch_contents(c10::ArrayRef<const at::Tensor*> tensors);
 /// What the tensor's storage holds. Throws if the tensor reaches beyond it.
 Content content_of(const at::Tensor& tensor);
 bool covers_storage(const at::Tensor& tensor);

@@ -5,7 +5,7 @@
 
 #include "config/settings.h"
 #include "device/tensor/storage.h"
-#include "graph/aten/host_buffer.h"
+#include "graph/aten/host_array.h"
 #include "graph/diagnostics/metrics.h"
 #include "graph/exec/executor.h"
 #include "graph/exec/policy.h"
@@ -25,7 +25,7 @@ ArrayPtr upload(const at::Tensor& source, const at::Tensor& like) {
   if (!stays_on_host) runtime::start_client();  // That takes a second, which is no transfer's.
   graph::Timer timer("TransferToDeviceTime", "xla::upload");
   graph::count_upload(static_cast<int64_t>(dense.nbytes()));
-  if (stays_on_host) return graph::make_array(buffer_of(std::move(dense)));
+  if (stays_on_host) return graph::make_array(HostArray(std::move(dense)).buffer());
   return graph::make_array(runtime::upload(type, dense.const_data_ptr()));
 }
 

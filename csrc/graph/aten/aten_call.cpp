@@ -3,9 +3,12 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/ops/from_blob.h>
 
+#include "runtime/free_list.h"
+
 namespace lazuli {
 
 using hlo::DType;
+using Kind = graph::Argument::Kind;
 
 constexpr std::array kScalarTypes{at::kBool,         at::kChar,         at::kShort,    at::kInt,    at::kLong,
                                   at::kByte,         at::kUInt16,       at::kUInt32,   at::kUInt64, at::kFloat8_e4m3fn,
@@ -33,6 +36,16 @@ Geometry dense_geometry_of(const at::Tensor& tensor) {
   return Geometry::ordered(geometry.type, geometry.order());
 }
 
+c10::Storage recycled_storage(int64_t bytes, at::DataPtr data, c10::Allocator* allocator) {
+  return {c10::make_intrusive<runtime::Recycled<c10::StorageImpl>>(c10::StorageImpl::use_byte_size_t(), bytes,
+                                                                   std::move(data), allocator, allocator != nullptr)};
+}
+
+at::Tensor recycled_tensor(c10::Storage storage, c10::DispatchKey device, at::ScalarType type) {
+  return at::detail::make_tensor<runtime::Recycled<c10::TensorImpl>>(std::move(storage), c10::DispatchKeySet(device),
+                                                                     c10::scalarTypeToTypeMeta(type));
+}
+
 at::Tensor meta_tensor(const Geometry& geometry) {
   return at::detail::empty_strided_meta(geometry.type.shape, geometry.strides, scalar_type_of(geometry.type.dtype));
 }
@@ -46,8 +59,9 @@ at::Tensor tensor_over(void* data, const Geometry& geometry, c10::Device device)
 }
 
 Stack arguments_around(const graph::Signature& signature, const Tensors& operands) {
-  using Kind = graph::Argument::Kind;
-  Stack stack = signature.aten->prototype;
+  Stack stack;
+  stack.reserve(signature.arguments.size() + 1);  // An `out` may follow.
+  stack = signature.aten->prototype;
   for (size_t i = 0; i < stack.size(); ++i) {
     const graph::Argument& argument = signature.arguments[i];
     auto operand = [&](int position) { return position < 0 ? c10::IValue() : c10::IValue(operands[position]); };
@@ -57,20 +71,31 @@ Stack arguments_around(const graph::Signature& signature, const Tensors& operand
       stack[i] = list;
     } else if (argument.kind == Kind::Tensor && stack[i].isNone()) {
       stack[i] = operand(argument.operands[0]);
-    } else if (argument.kind != Kind::Constant && !operands[argument.operands[0]].is_meta()) {
-      const at::Tensor& number = operands[argument.operands[0]];
-      if (argument.kind == Kind::Number) {
-        bool above_int64 = stack[i].isUnsigned() && !stack[i].isInt();
-        stack[i] = above_int64 ? number.to(at::kUInt64).item() : number.item();
-      } else {
-        at::Tensor scalar = number.to(stack[i].toTensor().scalar_type(), false, /*copy=*/number.use_count() > 1);
-        scalar.unsafeGetTensorImpl()->set_wrapped_number(
-            stack[i].toTensor().unsafeGetTensorImpl()->is_wrapped_number());
-        stack[i] = scalar;
-      }
     }
   }
+  update_numbers(signature, operands, stack);
   return stack;
+}
+
+void update_numbers(const graph::Signature& signature, const Tensors& operands, Stack& arguments) {
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    const graph::Argument& argument = signature.arguments[i];
+    const c10::IValue& first_seen = signature.aten->prototype[i];
+    if (argument.kind != Kind::Number && (argument.kind != Kind::Tensor || first_seen.isNone())) continue;
+    const at::Tensor& number = operands[argument.operands[0]];
+    if (number.is_meta()) continue;
+    if (argument.kind == Kind::Tensor) {
+      at::Tensor scalar = number.to(first_seen.toTensor().scalar_type(), false, /*copy=*/number.use_count() > 1);
+      scalar.unsafeGetTensorImpl()->set_wrapped_number(
+          first_seen.toTensor().unsafeGetTensorImpl()->is_wrapped_number());
+      arguments[i] = scalar;
+    } else if (number.is_cpu() && number.scalar_type() == at::kFloat) {
+      arguments[i] = static_cast<double>(*number.const_data_ptr<float>());
+    } else {
+      bool above_int64 = first_seen.isUnsigned() && !first_seen.isInt();
+      arguments[i] = above_int64 ? number.to(at::kUInt64).item() : number.item();
+    }
+  }
 }
 
 void copy_results(const std::string& kernel, const Tensors& returned, const Tensors& results) {

@@ -25,11 +25,17 @@ std::vector<hlo::Type> types_of(const Tensors& tensors);
 /// With the same order of dimensions, and no gaps or overlaps.
 Geometry dense_geometry_of(const at::Tensor& tensor);
 
+/// These two take their objects from the free lists. Only a storage with an allocator can be resized.
+c10::Storage recycled_storage(int64_t bytes, at::DataPtr data, c10::Allocator* allocator);
+at::Tensor recycled_tensor(c10::Storage storage, c10::DispatchKey device, at::ScalarType type);
+
 at::Tensor meta_tensor(const Geometry& geometry);
 /// A CPU tensor that views this memory.
 at::Tensor tensor_over(void* data, const Geometry& geometry, c10::Device device = at::kCPU);
 /// The op's arguments around these operands. A number whose operand is a meta tensor keeps the value first seen.
 Stack arguments_around(const graph::Signature& signature, const Tensors& operands);
+/// Replaces only the numbers among such arguments.
+void update_numbers(const graph::Signature& signature, const Tensors& operands, Stack& arguments);
 /// Copies what a kernel returned into its results. Throws if their number, shapes or dtypes are wrong.
 void copy_results(const std::string& kernel, const Tensors& returned, const Tensors& results);
 

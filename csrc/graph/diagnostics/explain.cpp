@@ -190,7 +190,7 @@ std::string describe(const Trace& trace) {
   std::string text = "IR {\n";
   std::vector<Type> types = graph.input_types();
   for (int i = 0; i < std::ssize(types); ++i) {
-    const std::optional<Number>& number = trace.inputs[i]->number;
+    const std::unique_ptr<const Number>& number = trace.inputs[i]->number;
     text += "  " + name(~i) + " = ";
     text +=
         number ? str(types[i].brief(), " xla::number(", number->real.real() + number->integer, ")\n")

@@ -5,7 +5,7 @@
 #include <ranges>
 #include <set>
 
-#include "graph/aten/host_buffer.h"
+#include "graph/aten/host_array.h"
 #include "graph/interpreter/compiled_op.h"
 
 namespace lazuli::graph {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "graph/aten/host_buffer.h"
+#include "graph/aten/host_array.h"
 #include "graph/aten/memo.h"
 #include "graph/emit/module.h"
 
@@ -23,8 +23,9 @@ class CompiledOp {
     for (const Failure& failure : module_.interface.failed_checks(*buffers.back()))
       std::rethrow_exception(failure.error);
     auto next = buffers.begin();
-    return hlo::map_vector(signature_->results,
-                           [&](const auto& result) { return result ? tensor_of(std::move(*next++)) : at::Tensor(); });
+    return hlo::map_vector(signature_->results, [&](const auto& result) {
+      return result ? HostArray(std::move(*next++)).tensor() : at::Tensor();
+    });
   }
 
  private:

@@ -2,7 +2,7 @@
 
 #include <ATen/ops/scalar_tensor.h>
 
-#include "graph/aten/host_buffer.h"
+#include "graph/aten/host_array.h"
 
 namespace lazuli::graph {
 

@@ -2,12 +2,13 @@
 
 #include <ATen/ops/scalar_tensor.h>
 #include <c10/util/ScopeExit.h>
+#include <c10/util/flat_hash_map.h>
 
 #include <algorithm>
-#include <unordered_map>
+#include <ranges>
 
 #include "graph/aten/clean_state.h"
-#include "graph/aten/host_buffer.h"
+#include "graph/aten/host_array.h"
 #include "graph/emit/module.h"
 #include "graph/interpreter/control_flow.h"
 #include "graph/interpreter/method.h"
@@ -16,22 +17,10 @@
 namespace lazuli::graph {
 namespace {
 
-// Unrounded, as eager has it.
-at::Tensor tensor_of_number(const Number& number) {
-  auto holding = [](DType dtype, auto value) {
-    at::Tensor tensor = allocate({{dtype, {}}, {}});
-    *static_cast<decltype(value)*>(tensor.data_ptr()) = value;
-    return tensor;
-  };
-  if (number.dtype == DType::Bool) return holding(DType::Bool, number.integer != 0);
-  if (number.dtype == DType::I64) return holding(DType::I64, number.integer);
-  return hlo::is_complex(number.dtype) ? holding(DType::C128, number.real) : holding(DType::F64, number.real.real());
-}
-
 // The values of one graph or body. Each is handed to its last user, so that it is freed or reused there.
 class Frame {
  public:
-  Frame(const Graph& graph, Tensors inputs) : first_result_(std::ssize(inputs)), values_(std::move(inputs)) {
+  Frame(const Graph& graph, HostArrays inputs) : first_result_(std::ssize(inputs)), values_(std::move(inputs)) {
     values_.resize(first_result_ + graph.result_count);
     uses_.resize(values_.size());
     for (const auto* ids : {&graph.operands, &graph.outputs}) {
@@ -39,12 +28,12 @@ class Frame {
     }
   }
 
-  Tensors take(std::span<const int> ids) {
-    Tensors taken;
+  HostArrays take(std::span<const int> ids) {
+    HostArrays taken;
     taken.reserve(ids.size());
     for (int id : ids) {
-      at::Tensor& value = values_[index(id)];
-      taken.push_back(--uses_[index(id)] == 0 ? std::move(value) : at::Tensor(value));
+      HostArray& value = values_[index(id)];
+      taken.push_back(--uses_[index(id)] == 0 ? std::move(value) : HostArray(value));
     }
     return taken;
   }
@@ -54,7 +43,7 @@ class Frame {
     return std::span(uses_).subspan(index(instruction.first_result));
   }
 
-  void store(const Graph::Instruction& instruction, Tensors results) {
+  void store(const Graph::Instruction& instruction, HostArrays results) {
     for (size_t i = 0, at = index(instruction.first_result); i < results.size(); ++i, ++at) {
       if (uses_[at] > 0) values_[at] = std::move(results[i]);
     }
@@ -64,7 +53,7 @@ class Frame {
   size_t index(int id) const { return id < 0 ? ~id : first_result_ + id; }
 
   int64_t first_result_;
-  Tensors values_;
+  HostArrays values_;
   std::vector<int> uses_;
 };
 
@@ -86,14 +75,14 @@ void verify(const Signature& signature, size_t index, const at::Tensor& actual, 
 class Interpreter {
  public:
   // A failure is traced to an instruction of the outermost graph, and stops only what depends on that.
-  Tensors run(const Graph& graph, Tensors inputs, std::vector<Failure>* failures = nullptr) {
+  HostArrays run(const Graph& graph, HostArrays inputs, std::vector<Failure>* failures = nullptr) {
     Frame frame(graph, std::move(inputs));
     for (size_t i = 0; i < graph.instructions.size(); ++i) {
       const Graph::Instruction& instruction = graph.instructions[i];
-      Tensors operands = frame.take(graph.operands_of(instruction));
-      if (!std::ranges::all_of(operands, &at::Tensor::defined)) continue;
+      HostArrays operands = frame.take(graph.operands_of(instruction));
+      if (!std::ranges::all_of(operands, &HostArray::defined)) continue;
       try {
-        frame.store(instruction, run_instruction(instruction, std::move(operands), frame.uses(instruction)));
+        frame.store(instruction, run_instruction(instruction, operands, frame.uses(instruction)));
       } catch (...) {
         if (failures == nullptr) throw;
         failures->push_back({std::current_exception(), {i}});
@@ -104,7 +93,7 @@ class Interpreter {
 
   void count_calls() const {
     Calls calls;
-    for (const auto& [method, counts] : calls_) {
+    for (const auto& [method, counts] : std::views::values(methods_)) {
       for (bool by_kernel : {false, true}) {
         if (int64_t times = counts.at(static_cast<size_t>(by_kernel)))
           calls[{method->signature->composite, method->types, by_kernel}] += times;
@@ -114,48 +103,66 @@ class Interpreter {
   }
 
  private:
-  Tensors run_instruction(const Graph::Instruction& instruction, Tensors operands, std::span<const int> uses) {
+  struct MethodInUse {
+    std::shared_ptr<const Method> method;
+    /// For a composite, the calls that its definition ran, and those that a kernel did.
+    std::array<int64_t, 2> calls{};
+  };
+
+  // These two may consume the operands.
+  HostArrays run_instruction(const Graph::Instruction& instruction, HostArrays& operands, std::span<const int> uses) {
     const SignaturePtr& signature = instruction.signature;
     if (signature->get<View>() != nullptr) {
-      at::Tensor& storage = operands[0];
-      storage = operands.size() == 1
-                    ? read_view(*signature, std::move(storage), instruction.offset)
-                    : write_view(*signature, std::move(storage), instruction.offset, std::move(operands[1]));
-      operands.resize(1);
-      return operands;
+      HostArrays result;
+      result.push_back(operands.size() == 1 ? read_view(*signature, std::move(operands[0]), instruction.offset)
+                                            : write_view(*signature, std::move(operands[0]).tensor(),
+                                                         instruction.offset, std::move(operands[1]).tensor()));
+      return result;
     }
-    std::shared_ptr<const Method> method = Method::of(signature, settings_);
-    const Replacement* kernel = method->find_kernel(operands);
-    if ((kernel != nullptr || method->composite) && !repeating_) ++calls_[method].at(kernel != nullptr ? 1 : 0);
-    if (kernel == nullptr) return run_definition(signature, *method, std::move(operands));
+    MethodInUse& in_use = methods_[signature->id];
+    if (!in_use.method) in_use.method = Method::of(signature, settings_);
+    const Method& method = *in_use.method;
+    const Offer* kernel = method.find_kernel(operands);
+    if ((kernel != nullptr || method.composite) && !repeating_) ++in_use.calls.at(kernel != nullptr ? 1 : 0);
+    if (kernel == nullptr) return run_definition(signature, method, operands);
 
     // A kernel need not make the definition's checks.
-    bool validated =
-        method->aten != nullptr && method->aten->can_validate() && method->aten->is_valid(*signature, operands);
+    bool unchecked = signature->checks && (method.aten == nullptr || !method.aten->can_validate() ||
+                                           !method.aten->is_valid(*signature, tensors_of(operands)));
     Tensors expected;
-    if (settings_->verify_kernels || (signature->checks && !validated)) {
+    if (settings_->verify_kernels || unchecked) {
       auto restore = c10::make_scope_exit([&, outer = std::exchange(repeating_, true)] { repeating_ = outer; });
-      expected = run_definition(signature, *method, operands);
+      HostArrays shared = operands;
+      expected = tensors_of(run_definition(signature, method, shared));
     }
-    Tensors results = call(*method, *kernel, operands);
+    HostArrays results = call(method, *kernel, operands);
     for (size_t i = 0; settings_->verify_kernels && i < results.size(); ++i) {
-      if (uses[i] > 0) verify(*signature, i, results[i], expected[i]);
+      if (uses[i] > 0) verify(*signature, i, HostArray(results[i]).tensor(), expected[i]);
     }
     return results;
   }
 
-  Tensors run_definition(const SignaturePtr& signature, const Method& method, Tensors operands) {
+  HostArrays run_definition(const SignaturePtr& signature, const Method& method, HostArrays& operands) {
     const auto& types = signature->results;
     if (const auto* body = signature->get<GraphPtr>()) {
-      Tensors outputs = run(**body, std::move(operands));
-      auto next = outputs.begin();
-      return hlo::map_vector(types, [&](const auto& type) { return type ? std::move(*next++) : at::Tensor(); });
+      HostArrays outputs = run(**body, std::move(operands));
+      if (outputs.size() == types.size()) return outputs;
+      HostArrays results;
+      auto* next = outputs.begin();
+      for (const auto& type : types) results.push_back(type ? std::move(*next++) : HostArray());
+      return results;
     }
+    if (const Offer* offer = method.find_definition(operands)) return call(method, *offer, operands);
+    return arrays_of(run_with_aten(signature, method, tensors_of(std::move(operands))));
+  }
+
+  Tensors run_with_aten(const SignaturePtr& signature, const Method& method, Tensors operands) {
+    const auto& types = signature->results;
     if (signature->get<ControlFlow>() != nullptr) {
-      return run_control_flow(*signature, std::move(operands),
-                              [&](const Graph& body, Tensors inputs) { return run(body, std::move(inputs)); });
+      return run_control_flow(*signature, std::move(operands), [&](const Graph& body, Tensors inputs) {
+        return tensors_of(run(body, arrays_of(std::move(inputs))));
+      });
     }
-    if (signature->get<KernelPtr>() != nullptr) return call(method, method.fallback(operands), operands);
     if (std::ranges::all_of(types, [](const auto& type) { return !type || type->type.numel() == 0; })) {
       return hlo::map_vector(types, [](const auto& type) { return type ? allocate(*type) : at::Tensor(); });
     }
@@ -165,13 +172,13 @@ class Interpreter {
     return {operands.empty() ? at::scalar_tensor(0, dtype).expand(types[0]->type.shape) : operands[0].to(dtype)};
   }
 
-  Tensors call(const Method& method, const Replacement& replacement, Tensors& operands) {
+  HostArrays call(const Method& method, const Offer& kernel, const HostArrays& operands) {
     const Signature& signature = *method.signature;
-    if (!profiler_) return run_kernel(signature, replacement, operands);
-    Tensors results;
+    if (!profiler_) return kernel.run(signature, operands);
+    HostArrays results;
     as_span_of(*profiler_, span_name(signature).c_str(), [&] {
       HostState state;
-      results = run_kernel(signature, replacement, operands);
+      results = kernel.run(signature, operands);
     });
     return results;
   }
@@ -180,12 +187,12 @@ class Interpreter {
   std::shared_ptr<const at::ThreadLocalState> profiler_ = profiler_state();
   HostState state_;
   bool repeating_ = false;
-  /// For each composite, the calls that its definition ran, and those that a kernel did.
-  std::unordered_map<std::shared_ptr<const Method>, std::array<int64_t, 2>> calls_;
+  /// By the signature's id. Kernels' results refer to geometries that these hold.
+  ska::flat_hash_map<uint64_t, MethodInUse> methods_;
 };
 
-// `borrowed` keeps a second reference to each input that is still in use outside, so that none counts as exclusive.
-Tensors load_inputs(const Trace& trace, Tensors& borrowed) {
+// An input that is still in use outside keeps its own reference to its buffer, and so does not count as exclusive.
+HostArrays load_inputs(const Trace& trace) {
   std::vector<runtime::BufferPtr> buffers(trace.inputs.size());
   std::unique_lock lock(state_mutex());
   for (size_t i = 0; i < buffers.size(); ++i) {
@@ -193,12 +200,10 @@ Tensors load_inputs(const Trace& trace, Tensors& borrowed) {
     buffers[i] = trace.graph.inputs[i].donatable ? std::move(buffer) : runtime::BufferPtr(buffer);
   }
   lock.unlock();
-  Tensors inputs;
-  inputs.reserve(buffers.size());
+  HostArrays inputs;
+  inputs.reserve(buffers.size() + trace.graph.result_count);  // They become the frame's values.
   for (runtime::BufferPtr& buffer : buffers) {
-    bool shared = buffer.use_count() > 1;
-    inputs.push_back(buffer ? tensor_of(std::move(buffer)) : tensor_of_number(*trace.inputs[inputs.size()]->number));
-    if (shared) borrowed.push_back(inputs.back());
+    buffer ? inputs.emplace_back(std::move(buffer)) : inputs.emplace_back(*trace.inputs[inputs.size()]->number);
   }
   return inputs;
 }
@@ -209,9 +214,9 @@ Interpreted interpret(const Trace& trace) {
   Interpreted run;
   Interpreter interpreter;
   try {
-    Tensors borrowed;
-    for (at::Tensor& output : interpreter.run(trace.graph, load_inputs(trace, borrowed), &run.failures)) {
-      run.outputs.push_back(output.defined() ? buffer_of(std::move(output)) : nullptr);
+    run.outputs.reserve(trace.outputs.size());
+    for (HostArray& output : interpreter.run(trace.graph, load_inputs(trace), &run.failures)) {
+      run.outputs.push_back(output.defined() ? std::move(output).buffer() : nullptr);
     }
   } catch (...) {
     run.failures.push_back({std::current_exception(), {}});

@@ -2,11 +2,61 @@
 
 #include <algorithm>
 
-#include "graph/aten/host_buffer.h"
 #include "graph/aten/memo.h"
 #include "graph/ir/graph.h"
 
 namespace lazuli::graph {
+
+Offer::Offer(const Kernel& kernel, const Signature& signature, const HostArrays& operands) : kernel_(&kernel) {
+  for (size_t i = 0; i < signature.visible_operands; ++i)
+    offered_.push_back({signature.operands[i].type, operands[i].strides()});
+  replacement_ = kernel.accept(signature, offered_);
+  for (size_t i = 0; i < offered_.size(); ++i) {
+    const Geometry& wanted = replacement_ ? replacement_->operands[i] : offered_[i];
+    summaries_.push_back({offered_[i].is_row_major(), operands[i].has_strides(wanted), wanted.type.dtype});
+  }
+}
+
+bool Offer::is_for(const Kernel& kernel, const HostArrays& operands) const {
+  if (&kernel != kernel_) return false;
+  for (size_t i = 0; i < summaries_.size(); ++i) {
+    if (summaries_[i].row_major ? !operands[i].is_row_major() : !operands[i].has_strides(offered_[i])) return false;
+  }
+  return true;
+}
+
+HostArrays Offer::run(const Signature& signature, const HostArrays& operands) const {
+  const Replacement& replacement = *replacement_;
+  HostArrays results(replacement.results.size());
+  // A result may outlive this offer, so unless it has the signature's geometry, it is a tensor.
+  auto lasting = [&](size_t result, const Geometry& geometry) {
+    const std::optional<Geometry>& eager = signature.results[result];
+    return eager == geometry ? HostArray::uninitialised(*eager) : allocate(geometry);
+  };
+  HostArrays copies;
+  c10::SmallVector<void*, 16> addresses;
+  auto overwrite = replacement.overwrites.begin();
+  for (size_t i = 0; i < summaries_.size(); ++i) {
+    const HostArray& operand = operands[i];
+    const Geometry& wanted = replacement.operands[i];
+    bool fits = summaries_[i].keeps_strides && operand.dtype() == summaries_[i].wanted;
+    if (overwrite != replacement.overwrites.end() && overwrite->second == i) {
+      HostArray& result = results[(overwrite++)->first];
+      result = fits && operand.is_exclusive() ? operand : operand.copy(wanted).tensor();
+      addresses.push_back(result.data());
+    } else {
+      addresses.push_back((fits ? operand : copies.emplace_back(operand.copy(wanted))).data());
+    }
+  }
+  for (size_t i = 0; i < results.size(); ++i) {
+    if (!replacement.results[i]) continue;
+    if (!results[i].defined()) results[i] = lasting(i, *replacement.results[i]);
+    addresses.push_back(results[i].data());
+  }
+  std::span<void* const> all(addresses.data(), addresses.size());
+  replacement.function(all.first(summaries_.size()), all.subspan(summaries_.size()));
+  return results;
+}
 
 std::shared_ptr<const Method> Method::of(const SignaturePtr& signature,
                                          const std::shared_ptr<const Settings>& settings) {
@@ -26,6 +76,8 @@ Method::Method(SignaturePtr given, std::shared_ptr<const Settings> settings)
   if (composite || !kernels.empty()) types = describe_types(*signature);
   if (signature->get<const lowering::Lowering*>() != nullptr && signature->aten) {
     aten = &AtenOp::of(*signature);
+    const Kernel* own = interpreter_kernel_for(*settings_, *signature);
+    if (own != nullptr && own->accept(*signature, signature->operands)) interpreter_kernel = own;
     // The backend's other ops have a CPU kernel.
     if (signature->op.starts_with("lazuli::") && !signature->aten->op->hasKernelForDispatchKey(c10::DispatchKey::CPU))
       needs_xla = signature->op == "lazuli::custom_call" ? "it has a custom call" : "it has a collective";
@@ -39,66 +91,37 @@ Method::Method(SignaturePtr given, std::shared_ptr<const Settings> settings)
   }
 }
 
-const Replacement* Method::ask(const Kernel& kernel, const Tensors& operands) const {
-  auto visible = std::span(operands).first(signature->visible_operands);
-  auto same = [](const at::Tensor& operand, const Geometry& offered) { return has_strides(operand, offered.strides); };
-  auto answer = std::ranges::find_if(answers_, [&](const Answer& each) {
-    return each.kernel == &kernel && std::ranges::equal(visible, each.offered, same);
-  });
-  if (answer == answers_.end()) {
-    constexpr size_t kMostAnswers = 16;  // The gaps between an operand's elements may differ in every call.
-    std::vector<Geometry> offered;
-    for (const at::Tensor& operand : visible)
-      offered.push_back({signature->operands[offered.size()].type, operand.strides().vec()});
-    std::optional<Replacement> replacement = kernel.accept(*signature, offered);
-    if (answers_.size() == kMostAnswers) answers_.pop_back();
-    answer = answers_.insert(answers_.begin(), {std::move(offered), &kernel, std::move(replacement)});
+const Offer* Method::ask(const Kernel& kernel, const HostArrays& operands) const {
+  auto offer = std::ranges::find_if(offers_, [&](const Offer& each) { return each.is_for(kernel, operands); });
+  if (offer == offers_.end()) {
+    constexpr size_t kMostOffers = 16;  // The gaps between an operand's elements may differ in every call.
+    offer = offers_.emplace(offers_.begin(), kernel, *signature, operands);
+    if (offers_.size() > kMostOffers) offers_.pop_back();
   }
-  return answer->replacement ? &*answer->replacement : nullptr;
+  offers_.splice(offers_.begin(), offers_, offer);
+  return offer->accepted() ? &*offer : nullptr;
 }
 
-const Replacement* Method::find_kernel(Tensors& operands) const {
-  if (has_user_kernel_) order_as_in_eager(*signature, operands);
+void Method::reorder_as_in_eager(HostArrays& operands) const {
+  Tensors tensors = tensors_of(std::move(operands));
+  order_as_in_eager(*signature, tensors);
+  operands = arrays_of(std::move(tensors));
+}
+
+const Offer* Method::find_kernel(HostArrays& operands) const {
+  if (has_user_kernel_) reorder_as_in_eager(operands);
   for (const Kernel* kernel : kernels) {
-    if (const Replacement* replacement = ask(*kernel, operands)) return replacement;
+    if (const Offer* offer = ask(*kernel, operands)) return offer;
   }
   return nullptr;
 }
 
-const Replacement& Method::fallback(Tensors& operands) const {
-  order_as_in_eager(*signature, operands);
-  return *ask(**signature->get<KernelPtr>(), operands);
-}
-
-Tensors run_kernel(const Signature& signature, const Replacement& replacement, Tensors& operands) {
-  Tensors results(replacement.results.size());
-  Tensors converted;
-  c10::SmallVector<void*, 16> addresses;
-  auto overwrite = replacement.overwrites.begin();
-  for (const auto& [result, position] : replacement.overwrites) {
-    at::Tensor& operand = operands[position];
-    const Geometry& wanted = replacement.operands[position];
-    results[result] =
-        is_exclusive(operand) && has_strides(operand, wanted.strides) ? operand : allocate(wanted).copy_(operand);
-  }
-  for (size_t i = 0; i < signature.visible_operands; ++i) {
-    const Geometry& wanted = replacement.operands[i];
-    if (overwrite != replacement.overwrites.end() && overwrite->second == i) {
-      addresses.push_back(results[(overwrite++)->first].data_ptr());
-    } else if (has_strides(operands[i], wanted.strides) && operands[i].dtype() == scalar_type_of(wanted.type.dtype)) {
-      addresses.push_back(operands[i].data_ptr());
-    } else {
-      addresses.push_back(converted.emplace_back(allocate(wanted).copy_(operands[i])).data_ptr());
-    }
-  }
-  for (size_t i = 0; i < results.size(); ++i) {
-    if (!replacement.results[i]) continue;
-    if (!results[i].defined()) results[i] = allocate(*replacement.results[i]);
-    addresses.push_back(results[i].data_ptr());
-  }
-  std::span<void* const> all(addresses.data(), addresses.size());
-  replacement.function(all.first(signature.visible_operands), all.subspan(signature.visible_operands));
-  return results;
+const Offer* Method::find_definition(HostArrays& operands) const {
+  if (interpreter_kernel != nullptr) return ask(*interpreter_kernel, operands);
+  const auto* fallback = signature->get<KernelPtr>();
+  if (fallback == nullptr) return nullptr;
+  reorder_as_in_eager(operands);
+  return ask(**fallback, operands);
 }
 
 }  // namespace lazuli::graph

@@ -4,10 +4,34 @@
 
 #include <list>
 
+#include "graph/aten/host_array.h"
 #include "graph/interpreter/aten_op.h"
 #include "graph/ir/kernel.h"
 
 namespace lazuli::graph {
+
+/// A kernel's answer to operands that have certain strides.
+class Offer {
+ public:
+  Offer(const Kernel& kernel, const Signature& signature, const HostArrays& operands);
+
+  bool is_for(const Kernel& kernel, const HostArrays& operands) const;
+  bool accepted() const { return replacement_.has_value(); }
+  /// Overwrites an operand only if that is exclusive, and releases none.
+  HostArrays run(const Signature& signature, const HostArrays& operands) const;
+
+ private:
+  /// What each call would otherwise have to read an operand's geometries for.
+  struct Summary {
+    bool row_major, keeps_strides;
+    DType wanted;
+  };
+
+  const Kernel* kernel_;
+  std::vector<Geometry> offered_;
+  std::vector<Summary> summaries_;
+  std::optional<Replacement> replacement_;
+};
 
 class Method {
  public:
@@ -15,13 +39,15 @@ class Method {
                                           const std::shared_ptr<const Settings>& settings);
   Method(SignaturePtr signature, std::shared_ptr<const Settings> settings);
 
-  /// The first kernel's replacement that accepts these operands, or null. It may reorder them.
-  const Replacement* find_kernel(Tensors& operands) const;
-  /// The replacement of a definition that is a fallback to the CPU.
-  const Replacement& fallback(Tensors& operands) const;
+  /// The first kernel that accepts these operands, or null. It may reorder them.
+  const Offer* find_kernel(HostArrays& operands) const;
+  /// The same for a kernel that stands for the definition: a fallback to the CPU, or the interpreter's own.
+  const Offer* find_definition(HostArrays& operands) const;
 
   SignaturePtr signature;  // Replacements refer to it.
   std::vector<const Kernel*> kernels;
+  /// Null unless one accepts operands that have eager's strides.
+  const Kernel* interpreter_kernel = nullptr;
   bool composite;
   /// As `describe_types` gives them, if calls are counted.
   std::string types;
@@ -31,20 +57,12 @@ class Method {
   std::string_view needs_xla;
 
  private:
-  struct Answer {
-    std::vector<Geometry> offered;
-    const Kernel* kernel;
-    std::optional<Replacement> replacement;
-  };
-
-  const Replacement* ask(const Kernel& kernel, const Tensors& operands) const;
+  const Offer* ask(const Kernel& kernel, const HostArrays& operands) const;
+  void reorder_as_in_eager(HostArrays& operands) const;
 
   std::shared_ptr<const Settings> settings_;  // Owns the users' kernels.
   bool has_user_kernel_;
-  mutable std::list<Answer> answers_;
+  mutable std::list<Offer> offers_;
 };
-
-/// Runs a replacement. It overwrites an operand only if that is exclusive, and releases none.
-Tensors run_kernel(const Signature& signature, const Replacement& replacement, Tensors& operands);
 
 }  // namespace lazuli::graph

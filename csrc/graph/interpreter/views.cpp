@@ -2,15 +2,11 @@
 
 #include <algorithm>
 
-#include "graph/aten/host_buffer.h"
-
 namespace lazuli::graph {
 namespace {
 
 at::Tensor over_same_memory(const at::Tensor& owner, const View& view, c10::IntArrayRef strides, int64_t offset) {
-  auto tensor = at::detail::make_tensor<c10::TensorImpl>(c10::TensorImpl::VIEW, c10::Storage(owner.storage()),
-                                                         c10::DispatchKeySet(c10::DispatchKey::CPU),
-                                                         c10::scalarTypeToTypeMeta(scalar_type_of(view.type.dtype)));
+  at::Tensor tensor = recycled_tensor(owner.storage(), c10::DispatchKey::CPU, scalar_type_of(view.type.dtype));
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(view.type.shape, strides, offset);
   tensor._set_conj(view.conjugated);
   tensor._set_neg(view.negated);
@@ -71,7 +67,11 @@ at::Tensor view_of_copy(const Signature& signature, at::Tensor& storage, int64_t
 
 }  // namespace
 
-at::Tensor read_view(const Signature& signature, at::Tensor storage, int64_t offset) {
+HostArray read_view(const Signature& signature, HostArray array, int64_t offset) {
+  if (array.has_strides(signature.operands[0])) {
+    if (std::optional<HostArray> view = array.try_view(*signature.get<View>(), offset)) return std::move(*view);
+  }
+  at::Tensor storage = std::move(array).tensor();
   at::Tensor view = try_view(storage, signature.operands[0], *signature.get<View>(), offset);
   if (!view.defined()) view = view_of_copy(signature, storage, offset);
   return view.is_conj() || view.is_neg() ? view.clone() : view;

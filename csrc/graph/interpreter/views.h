@@ -2,12 +2,12 @@
 // that storage may be in another memory order, such as the channels-last result of a convolution kernel.
 #pragma once
 
-#include "graph/aten/aten_call.h"
+#include "graph/aten/host_array.h"
 
 namespace lazuli::graph {
 
 /// A view of `storage`'s own memory, if strides can express that.
-at::Tensor read_view(const Signature& signature, at::Tensor storage, int64_t offset);
+HostArray read_view(const Signature& signature, HostArray array, int64_t offset);
 /// The storage's new value, in its own memory if that is exclusive.
 at::Tensor write_view(const Signature& signature, at::Tensor storage, int64_t offset, at::Tensor update);
 

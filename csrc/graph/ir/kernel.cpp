@@ -28,8 +28,9 @@ std::vector<const Kernel*> user_kernels(const Settings& settings, const Signatur
   return found;
 }
 
-const Kernel* builtin_kernel_for(const Settings& settings, const Signature& signature) {
-  auto found = builtin_kernels().find({runtime::device_type(), signature.schema});
+const Kernel* builtin_kernel_for(const Settings& settings, const Signature& signature,
+                                 const std::string& platform = runtime::device_type()) {
+  auto found = builtin_kernels().find({platform, signature.schema});
   return settings.builtin_kernels && found != builtin_kernels().end() ? found->second.get() : nullptr;
 }
 
@@ -88,6 +89,10 @@ std::vector<const Kernel*> kernels_for(const Settings& settings, const Signature
   std::vector<const Kernel*> found = user_kernels(settings, signature, runtime::device_type());
   if (const Kernel* builtin = builtin_kernel_for(settings, signature)) found.push_back(builtin);
   return found;
+}
+
+const Kernel* interpreter_kernel_for(const Settings& settings, const Signature& signature) {
+  return builtin_kernel_for(settings, signature, kInterpreter);
 }
 
 std::vector<const Kernel*> export_kernels_for(const Settings& settings, const Signature& signature) {

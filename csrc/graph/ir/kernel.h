@@ -44,6 +44,8 @@ class Kernel {
 /// Registers a kernel for schemas separated by spaces, as in "aten::mm aten::mm.dtype". Call it only while the
 /// library loads. Returns true, so that it can initialise a static.
 bool register_builtin_kernel(const std::string& platform, std::string_view schemas, const KernelPtr& kernel);
+/// The platform of kernels that stand in for ATen's on small arrays. XLA never sees them, so that it can fuse the ops.
+inline constexpr const char* kInterpreter = "interpreter";
 /// The composites that have a kernel, built in or a user's, on the current platform.
 std::set<std::string> composites_with_kernels();
 
@@ -53,6 +55,8 @@ std::string span_name(const Signature& signature);
 bool is_composite(const Settings& settings, const Signature& signature);
 /// The kernels to try for this signature on the current platform: the users', newest first, then the built-in one.
 std::vector<const Kernel*> kernels_for(const Settings& settings, const Signature& signature);
+/// Null if there is none.
+const Kernel* interpreter_kernel_for(const Settings& settings, const Signature& signature);
 /// Those that users have registered for exports, newest first.
 std::vector<const Kernel*> export_kernels_for(const Settings& settings, const Signature& signature);
 /// Equal for settings under which this graph is compiled to the same program.

@@ -10,6 +10,7 @@
 
 #include "config/callbacks.h"
 #include "config/settings.h"
+#include "runtime/free_list.h"
 
 namespace lazuli::graph {
 namespace {
@@ -87,9 +88,9 @@ ActiveScope::~ActiveScope() { active_scope = std::move(outer_); }
 const ScopePtr& ActiveScope::current() { return active_scope; }
 
 Node::~Node() {
-  thread_local std::vector<ArrayPtr>* orphans = nullptr;
-  std::vector<ArrayPtr> own;
-  std::vector<ArrayPtr>& list = orphans == nullptr ? own : *orphans;
+  thread_local Arrays* orphans = nullptr;
+  Arrays own;
+  Arrays& list = orphans == nullptr ? own : *orphans;
   for (ArrayPtr& operand : operands) list.push_back(std::move(operand));
   if (orphans != nullptr) return;
   orphans = &own;
@@ -114,8 +115,8 @@ uint64_t user_thread() {
 }
 
 ArrayPtr make_number(Number number) {
-  auto array = std::make_shared<LazyArray>();
-  array->number = number;
+  auto array = runtime::make_recycled<LazyArray>();
+  array->number = std::make_unique<Number>(number);
   return array;
 }
 
@@ -126,20 +127,20 @@ ArrayPtr make_random_key(int64_t key) {
 }
 
 ArrayPtr make_array(runtime::BufferPtr buffer) {
-  auto array = std::make_shared<LazyArray>();
+  auto array = runtime::make_recycled<LazyArray>();
   array->buffer = std::move(buffer);
   return array;
 }
 
 ArrayPtr make_placeholder(ScopePtr scope) {
-  auto array = std::make_shared<LazyArray>();
+  auto array = runtime::make_recycled<LazyArray>();
   array->scope = std::move(scope);
   return array;
 }
 
 Arrays record(SignaturePtr signature, Arrays operands, int64_t offset) {
   ScopePtr scope = innermost_scope(*signature, operands);
-  auto node = std::make_shared<Node>();
+  auto node = runtime::make_recycled<Node>();
   Arrays results(signature->results.size());
   node->results.resize(results.size());
   for (size_t i = 0; i < results.size(); ++i) {

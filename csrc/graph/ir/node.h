@@ -64,7 +64,7 @@ struct LazyArray {
   std::shared_ptr<Node> node;
   runtime::BufferPtr buffer;
   std::exception_ptr poison;
-  std::optional<Number> number;
+  std::unique_ptr<const Number> number;
   bool is_random_key = false;
   /// Among the results of its node, and then among the outputs of the compiled run that has this number, if any.
   int result_index = 0;
@@ -73,7 +73,7 @@ struct LazyArray {
   Visit visit;
 };
 using ArrayPtr = std::shared_ptr<LazyArray>;
-using Arrays = c10::SmallVector<ArrayPtr, 4>;
+using Arrays = c10::SmallVector<ArrayPtr, 3>;
 
 struct Node {
   Node() = default;

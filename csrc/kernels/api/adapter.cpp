@@ -16,6 +16,83 @@ at::Tensor reordered(const at::Tensor& tensor, c10::IntArrayRef order) {
   return meta_tensor(Geometry::ordered(geometry_of(tensor).type, order.vec()));
 }
 
+using Addresses = std::span<void* const>;
+
+}  // namespace
+
+/// A call whose tensors view memory at given addresses.
+class BoundCall {
+ public:
+  BoundCall(const graph::Signature& signature, const graph::Replacement& replacement, Addresses operands,
+            Addresses results)
+      : call_(*signature.aten->schema, {}, {}) {
+    c10::Device device = runtime::host_call_device();
+    for (size_t i = 0; i < operands.size(); ++i)
+      operands_.push_back(tensor_over(operands[i], replacement.operands[i], device));
+    auto next = results.begin();
+    for (const auto& result : replacement.results)
+      call_.results_.push_back(result ? tensor_over(*next++, *result, device) : at::Tensor());
+    call_.arguments_ = arguments_around(signature, operands_);
+  }
+
+  /// Points the same tensors at other memory on the CPU.
+  void rebind(const graph::Signature& signature, Addresses operands, Addresses results) {
+    auto point = [](const at::Tensor& tensor, void* data) { tensor.storage().set_data_ptr_noswap({data, at::kCPU}); };
+    for (size_t i = 0; i < operands.size(); ++i) point(operands_[i], operands[i]);
+    auto next = results.begin();
+    for (const at::Tensor& result : call_.results_) {
+      if (result.defined()) point(result, *next++);
+    }
+    update_numbers(signature, operands_, call_.arguments_);
+  }
+
+  const KernelCall& call() const { return call_; }
+
+ private:
+  Tensors operands_;
+  KernelCall call_;
+};
+
+namespace {
+
+// Making a small call's tensors takes as long as its kernel. A built-in kernel keeps none, so the next call reuses
+// them.
+class BuiltinCall {
+ public:
+  BuiltinCall(const graph::Signature& signature, graph::Replacement replacement, decltype(TensorKernel::run) run)
+      : signature_(signature), replacement_(std::move(replacement)), run_(std::move(run)) {}
+  ~BuiltinCall() { delete idle_.load(); }
+  BuiltinCall(BuiltinCall&&) = delete;
+
+  void operator()(Addresses operands, Addresses results) {
+    if (!runtime::inside_host_call()) return run(operands, results);
+    // Built-in kernels call no Python and record no gradients, so it is enough to reset the dispatch keys.
+    c10::impl::ForceDispatchKeyGuard clean(c10::default_included_set,
+                                           c10::default_excluded_set | c10::autograd_dispatch_keyset);
+    int outer = at::get_num_threads();  // A small graph runs on the user's own thread.
+    runtime::set_aten_threads(1, 1);
+    auto restore = c10::make_scope_exit([&] { runtime::set_aten_threads(outer, 0); });
+    run(operands, results);
+  }
+
+ private:
+  void run(Addresses operands, Addresses results) {
+    std::unique_ptr<BoundCall> bound(idle_.exchange(nullptr));  // Null at first, or while another thread has it.
+    if (bound) {
+      bound->rebind(signature_, operands, results);
+    } else {
+      bound = std::make_unique<BoundCall>(signature_, replacement_, operands, results);
+    }
+    run_(bound->call());
+    bound.reset(idle_.exchange(bound.release()));
+  }
+
+  const graph::Signature& signature_;
+  graph::Replacement replacement_;
+  decltype(TensorKernel::run) run_;
+  std::atomic<BoundCall*> idle_ = nullptr;
+};
+
 class Adapter final : public graph::Kernel {
  public:
   Adapter(TensorKernel kernel, Threads threads) : kernel_(std::move(kernel)), threads_(threads) {}
@@ -36,22 +113,16 @@ class Adapter final : public graph::Kernel {
       replacement.results.push_back(result.defined() ? std::optional(geometry_of(result)) : std::nullopt);
     }
     // Whatever holds this function holds the signature too.
-    replacement.function = [&signature, replacement, run = kernel_.run, threads = threads_](auto operands,
-                                                                                            auto results) {
-      if (threads == Threads::OfAten) {
+    if (threads_ == Threads::OfAten) {
+      replacement.function = [&signature, replacement, run = kernel_.run](auto operands, auto results) {
         CleanState clean;
         if (runtime::inside_host_call()) runtime::set_aten_threads(runtime::thread_limit(), 0);
-        return run(bind(signature, replacement, operands, results));
-      }
-      if (!runtime::inside_host_call()) return run(bind(signature, replacement, operands, results));
-      // Built-in kernels call no Python and record no gradients, so it is enough to reset the dispatch keys.
-      c10::impl::ForceDispatchKeyGuard clean(c10::default_included_set,
-                                             c10::default_excluded_set | c10::autograd_dispatch_keyset);
-      int outer = at::get_num_threads();  // A small graph runs on the user's own thread.
-      runtime::set_aten_threads(1, 1);
-      auto restore = c10::make_scope_exit([&] { runtime::set_aten_threads(outer, 0); });
-      run(bind(signature, replacement, operands, results));
-    };
+        run(BoundCall(signature, replacement, operands, results).call());
+      };
+    } else {
+      replacement.function = [builtin = std::make_shared<BuiltinCall>(signature, replacement, kernel_.run)](
+                                 auto operands, auto results) { (*builtin)(operands, results); };
+    }
     return replacement;
   }
 
@@ -67,19 +138,6 @@ class Adapter final : public graph::Kernel {
     Tensors results;
     for (const Geometry& operand : geometries) operands.push_back(meta_tensor(operand));
     for (const auto& result : signature.results) results.push_back(result ? meta_tensor(*result) : at::Tensor());
-    return {*signature.aten->schema, arguments_around(signature, operands), std::move(results)};
-  }
-
-  static KernelCall bind(const graph::Signature& signature, const graph::Replacement& replacement,
-                         std::span<void* const> operand_data, std::span<void* const> result_data) {
-    Tensors operands;
-    Tensors results;
-    c10::Device device = runtime::host_call_device();
-    for (size_t i = 0; i < operand_data.size(); ++i)
-      operands.push_back(tensor_over(operand_data[i], replacement.operands[i], device));
-    auto next = result_data.begin();
-    for (const auto& result : replacement.results)
-      results.push_back(result ? tensor_over(*next++, *result, device) : at::Tensor());
     return {*signature.aten->schema, arguments_around(signature, operands), std::move(results)};
   }
 

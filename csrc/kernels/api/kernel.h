@@ -42,6 +42,8 @@ class KernelCall {
   void order_result(size_t index, c10::IntArrayRef order);
 
  private:
+  friend class BoundCall;
+
   size_t position(std::string_view name) const;
 
   const c10::FunctionSchema* schema_;

@@ -7,6 +7,7 @@
 
 #include "runtime/cpu/block_cache.h"
 #include "runtime/cpu/host.h"
+#include "runtime/free_list.h"
 #include "runtime/jaxlib/client.h"
 
 namespace lazuli::runtime {
@@ -183,7 +184,7 @@ BufferPtr upload(const Type& type, const void* data) {
 }
 
 BufferPtr adopt(Type type, std::shared_ptr<void> data, hlo::Ints strides) {
-  return std::make_shared<const Buffer>(std::move(type), std::move(data), std::move(strides));
+  return make_recycled<Buffer>(std::move(type), std::move(data), std::move(strides));
 }
 
 const Type& type_of(const Buffer& buffer) { return buffer.type; }

@@ -8,6 +8,7 @@
 #include "runtime/cpu/host.h"
 #include "runtime/cpu/safeguards.h"
 #include "runtime/disk_cache.h"
+#include "runtime/free_list.h"
 #include "runtime/jaxlib/client.h"
 
 namespace lazuli::runtime {
@@ -219,7 +220,7 @@ std::vector<BufferPtr> Executable::execute(const Arguments& arguments, std::span
     std::vector<BufferPtr> buffers;
     buffers.reserve(outputs.size());
     for (size_t i = 0; i < outputs.size(); ++i) {
-      buffers.push_back(std::make_shared<const Buffer>(
+      buffers.push_back(make_recycled<Buffer>(
           outputs[i], state_->results[i], placement.partitioned ? Buffer::Place::AllDevices : Buffer::Place::OneDevice,
           placement.partitioned ? placement.results[i] : hlo::Sharding::unmarked()));
     }

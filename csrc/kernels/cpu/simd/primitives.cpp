@@ -1,6 +1,7 @@
 // The table of inner loops for one instruction set. This file is compiled once for each.
 #include "kernels/cpu/simd/primitives.h"
 
+#include "kernels/cpu/simd/elementwise.h"
 #include "kernels/cpu/simd/gemm.h"
 #include "kernels/cpu/simd/recurrent.h"
 #include "kernels/cpu/simd/rowwise.h"
@@ -22,6 +23,7 @@ constinit const Primitives kPrimitives = {
     .rescale = rescale,
     .mul = mul,
     .add = add,
+    .elementwise = elementwise,
     .dropout = dropout,
     .additive_mask = additive_mask,
     .gelu = gelu,

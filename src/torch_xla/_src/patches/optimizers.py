@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import operator
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -27,9 +28,8 @@ def can_fuse(params: list[Tensor], steps: list[Tensor], options: dict[str, Any])
     # Only float32: in lower precision the fused and the default form round differently.
     return (
         not torch.compiler.is_compiling()
-        and bool(params)
-        and all(param.is_xla and param.dtype is torch.float32 for param in params)  # type: ignore[attr-defined]
-        and all(step.is_cpu for step in steps)
+        and set(map(operator.attrgetter("is_xla", "dtype"), params)) == {(True, torch.float32)}
+        and all(map(operator.attrgetter("is_cpu"), steps))
         and not any(options[name] for name in _SPECIAL_CASES)
         and not any(isinstance(value, Tensor) for value in options.values())
     )

@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from torch_xla import _XLAC
 from torch_xla._src.replay import adam
 from torch_xla._src.replay.tracing import CodeUse, unreplayable
 
@@ -59,6 +60,23 @@ class Reader:
 
     def __call__(self) -> Iterator[Any]:
         return itertools.chain.from_iterable(itertools.starmap(map, self._calls))
+
+    def checks(self, values: Iterable[Any], equal: Callable[[Any, Any], bool]) -> list[Callable[[], bool]]:
+        """Return functions that are all true while the places hold these values."""
+
+        def all_return(function: Callable[..., Any], *columns: tuple[Any, ...]) -> bool:
+            return all(map(equal, map(function, *columns[:-1]), columns[-1]))
+
+        in_bulk: dict[object, Callable[..., bool]] = {dict.get: _XLAC.have_entries, len: _XLAC.have_lengths}
+        remaining = iter(values)
+        return [
+            functools.partial(
+                in_bulk.get(function) or functools.partial(all_return, function),
+                *columns,
+                tuple(itertools.islice(remaining, len(columns[0]))),
+            )
+            for function, *columns in self._calls
+        ]
 
 
 def is_on_device(value: object) -> bool:

@@ -84,10 +84,9 @@ class Guards:
         """Stored values are compared by identity first, and derived ones, which are numbers, by equality."""
         self._fixed = fixed
         self._stored = Reader(place for place, _ in fixed.values() if place.set is not None)
-        self._derived = Reader(place for place, _ in fixed.values() if place.set is None)
-        self._objects, self._numbers = (
-            [fixed[id(place)][1] for place in each.places] for each in (self._stored, self._derived)
-        )
+        derived = Reader(place for place, _ in fixed.values() if place.set is None)
+        self._same_numbers = derived.checks((fixed[id(place)][1] for place in derived.places), operator.eq)
+        self._same_objects = self._stored.checks((fixed[id(place)][1] for place in self._stored.places), operator.is_)
 
     def ignore(self, place: Place) -> None:
         """Let the value of a place that holds no tensor differ."""
@@ -109,7 +108,7 @@ class Guards:
             elif not same(value, old):
                 return _miss(path, "a tensor" if old is Tensor else _describe(old), _describe(value))
         try:  # The quick way.
-            unchanged = list(self._derived()) == self._numbers and all(map(operator.is_, self._stored(), self._objects))
+            unchanged = all(check() for check in (*self._same_numbers, *self._same_objects))
             given = [*tensors, *self._slots()]
             if unchanged and _XLAC.layout_key(given) == self._key:
                 return given
@@ -121,7 +120,7 @@ class Guards:
         for place, old in self._fixed.values():
             if not same(value := value_of(place), old):
                 return _miss(place.path, _describe(old), _describe(value))
-        self._objects = list(self._stored())
+        self._same_objects = self._stored.checks(self._stored(), operator.is_)
         paths = [path for path, old in self._arguments if old is Tensor] + [place.path for place in self._slots.places]
         for path, value, was in zip(paths, tensors, self._described, strict=True):
             if not is_on_device(value) or _describe(value) != was:
