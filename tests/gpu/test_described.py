@@ -59,6 +59,19 @@ def test_a_workload_compiles_without_wide_products_or_indices(compiled, name):
     assert not re.findall(r"dot_general .*\(tensor<\d+x\d+xbf16>, tensor<\d+x\d+xbf16>\) -> tensor<\w+xf32>", module)
 
 
+def barriers_in_a_chain(width, with_products):
+    x = weight = torch.ones(width, width).to("xla")
+    for _ in range(100):
+        x = (x @ weight if with_products else x).sin()
+    return torch_xla._XLAC.pending_module().count("optimization_barrier")
+
+
+def test_barriers_cut_only_chains_that_could_become_one_fusion(compiled):
+    assert compiled(barriers_in_a_chain, 64, True) == 0
+    assert compiled(barriers_in_a_chain, 64, False) == 1
+    assert compiled(barriers_in_a_chain, 1, True) == 3
+
+
 def precisions(allow_products, allow_convolutions):
     torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = allow_products, allow_convolutions
     x = torch.ones(2, 2, 4, 4).to("xla")

@@ -19,6 +19,13 @@ using hlo::Values;
 // XLA generates a fusion's code recursively, and overflows its stack on a chain of some thousands of ops.
 constexpr int kLongestFusion = 64;
 
+// A kernel does, and so does a product that an accelerator leaves to a library. A small one becomes multiplications.
+bool ends_fusions(const Settings& settings, const Signature& signature) {
+  auto is_large = [](const Geometry& operand) { return operand.type.numel() >= 1024; };
+  bool in_library = !hlo::for_cpu && signature.has_products && std::ranges::any_of(signature.operands, is_large);
+  return in_library || !kernels_for(settings, signature).empty();
+}
+
 // XLA reads `op_type` from a name that ends in a colon, `op_name` from the other, and the source from the rest.
 std::string location_of(const Graph::Instruction& instruction) {
   std::string name = instruction.signature->op;
@@ -177,9 +184,9 @@ Slots Emitter::emit_graph(const Graph& graph, Slots inputs, const std::function<
     auto numbered = set_temporarily(instruction_number_, number_instruction(instruction, operands, offset));
     Slots made = manual ? emit_manually(operands, emit) : emit(operands);
     for (size_t r = 0; r < made.size(); ++r) made[r].value_number = instruction_number_ + r;
-    int chain = 0;  // An op that has a kernel ends a fusion by itself.
+    int chain = 0;
     for (int id : graph.operands_of(instruction)) chain = std::max(chain, id < 0 ? 0 : chains[id] + 1);
-    if (purpose_ != Purpose::Run || !kernels_for(settings_, signature).empty()) chain = 0;
+    if (purpose_ != Purpose::Run || ends_fusions(settings_, signature)) chain = 0;
     if (chain >= kLongestFusion) {
       for (Slot& slot : made) {
         if (slot.value.defined()) slot.value = hlo::unary("stablehlo.optimization_barrier", slot.value);
