@@ -345,6 +345,17 @@ def test_pruning_and_clearing_up_leave_what_the_manager_does_not_know(tmp_path, 
     assert {path: content for path, content in contents(tmp_path).items() if path.parts[0] != "6"} == before
 
 
+@pytest.mark.slow
+def test_a_failed_save_that_is_never_joined_warns_at_exit(tmp_path):
+    source = """
+        import sys, torch
+        from torch_xla.experimental.distributed_checkpoint import CheckpointManager
+        manager = CheckpointManager(sys.argv[1], 1)
+        manager.save_async(1, {"cannot be pickled": lambda: None})
+    """
+    assert f"could not write a checkpoint to {tmp_path}" in run_python(source, tmp_path).stderr
+
+
 def test_a_folder_that_appears_during_a_save_is_not_overwritten(tmp_path):
     def intrude():
         if names(tmp_path) == ["1.partial"]:

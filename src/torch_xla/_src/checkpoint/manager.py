@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import os
+import warnings
+import weakref
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -57,6 +59,15 @@ def _snapshot(value: Any) -> Any:
     return copy.deepcopy(value)
 
 
+def _warn_of_failures(path: Path, unjoined: deque[Future[None]]) -> None:
+    def warn(future: Future[None]) -> None:
+        if (error := future.exception()) is not None:
+            warnings.warn(f"CheckpointManager could not write a checkpoint to {path}: {error!r}", stacklevel=1)
+
+    for future in unjoined:
+        future.add_done_callback(warn)
+
+
 class CheckpointManager:
     """Saves every `save_interval` steps under `path`, and keeps the latest `max_to_keep`, or with 0 all of them.
 
@@ -96,6 +107,7 @@ class CheckpointManager:
         self._group = process_group or _own_group()
         self._writer = ThreadPoolExecutor(1)
         self._pending: deque[Future[None]] = deque()
+        weakref.finalize(self, _warn_of_failures, self.base_path, self._pending)
 
     def all_steps(self) -> list[int]:
         """Return the steps that have a complete checkpoint, in ascending order."""
