@@ -1,6 +1,6 @@
 """Time warm training steps, or whole jobs, on the xla device beside eager PyTorch, and print Markdown tables.
 
-The backend `xla` compiles at once; `xla-never` interprets, and `xla-auto` is timed once it has chosen to compile.
+The backend `xla` compiles at once; `xla-never` interprets, and `xla-auto` is timed once no compile is due.
 Each backend has its own process. After four warm-up steps they are timed in short, interleaved bursts, so that a change
 in the machine's load affects all equally. A time is valid only if the fourth step's losses agree and no op
 fell back to a CPU kernel. `xla-replay` is `xla-auto` under `torch_xla.compile(replay=True)`. With PJRT_DEVICE=CUDA, the

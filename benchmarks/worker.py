@@ -30,6 +30,12 @@ def _compiles() -> int:
     return (metrics.metric_data("CompileTime") or [0])[0]
 
 
+def _runs_towards_a_compile() -> int:
+    from torch_xla.debug import metrics
+
+    return metrics.counter_value("RunsTowardsCompile") or 0
+
+
 def environment_for(backend: str, inherited: Mapping[str, str]) -> dict[str, str]:
     """Return a worker's environment. Our settings are the defaults, so there is no disk cache."""
     environment = {key: value for key, value in inherited.items() if key not in _OUR_SETTINGS}
@@ -47,13 +53,14 @@ class Session:
         self._waits_for_compile = settings["backend"] == "xla-auto"
 
     def warm_up(self) -> dict[str, float]:
-        """Run the first steps, with their compiles. Under the policy `auto`, go on until there has been one."""
+        """Run the first steps, with their compiles. Under the policy `auto`, go on until none is due."""
         start = time.perf_counter()
         losses = [self._step() for _ in range(WARM_UP_STEPS)]
         for _ in range(MOST_STEPS_BEFORE_A_COMPILE if self._waits_for_compile else 0):
-            if _compiles():
-                break
+            before = _runs_towards_a_compile()
             self._step()
+            if _runs_towards_a_compile() == before:
+                break
         return {"warm_up_seconds": time.perf_counter() - start, "loss": losses[-1]}
 
     def burst(self, seconds: float) -> float:

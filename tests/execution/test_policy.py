@@ -42,6 +42,18 @@ def repeat_until_compiled(step):
     raise AssertionError("it was never compiled")
 
 
+def test_a_step_of_small_ops_is_never_due_for_a_compile():
+    small, big = torch.randn(8, 8).to("xla"), large(256)
+    for _ in range(3):
+        for _ in range(200):
+            small = (small * 0.5 + 1).tanh()
+        torch_xla.sync()
+    assert met.counter_value("RunsTowardsCompile") is None
+    big = chain(big)
+    torch_xla.sync()
+    assert met.counter_value("RunsTowardsCompile") == 1
+
+
 def test_the_default_is_auto_and_a_bad_policy_is_named(monkeypatch):
     monkeypatch.delenv("XLA_COMPILE_POLICY")
     assert run_python("import torch_xla; print(torch_xla.get_compile_policy())").stdout == "auto\n"

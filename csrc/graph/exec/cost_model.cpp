@@ -79,8 +79,8 @@ int64_t Estimate::add(const Graph& graph, const std::shared_ptr<const Settings>&
     if (!signature.bodies().empty() || !method->kernels.empty()) continue;  // A kernel is the same in both tiers.
     compile_seconds += kCompilePerOp;
     bool fuses = method->aten == nullptr || method->aten->is_elementwise();
-    double dispatch = method->interpreter_kernel != nullptr ? 0 : kDispatchPerOp;
-    seconds_saved_per_run += dispatch + (fuses ? kMemoryPerByte * static_cast<double>(bytes) : 0);
+    if (method->interpreter_kernel != nullptr) continue;  // It costs about what one of XLA's loops does.
+    seconds_saved_per_run += kDispatchPerOp + (fuses ? kMemoryPerByte * static_cast<double>(bytes) : 0);
   }
   return peak;
 }

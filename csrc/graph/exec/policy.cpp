@@ -8,6 +8,7 @@
 
 #include "config/callbacks.h"
 #include "graph/aten/clean_state.h"
+#include "graph/diagnostics/metrics.h"
 #include "graph/exec/cost_model.h"
 #include "runtime/cpu/host.h"
 
@@ -149,6 +150,7 @@ Choice choose_tier(const Trace& trace, std::string_view cause) {
 
   std::optional<int64_t> due = program ? std::nullopt : switch_point(history, *current);
   if (history.runs++ == 0) callbacks().before_first_interpretation(trace, cause, due);
+  if (due) count("RunsTowardsCompile");
   try {
     return {nullptr, due ? compile_if_due(history, trace, *current, *due) : nullptr};
   } catch (const std::exception& error) {
