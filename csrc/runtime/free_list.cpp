@@ -10,6 +10,9 @@ namespace lazuli::runtime {
 namespace {
 
 constexpr size_t kCacheLine = 64;
+// An array is aligned inside its block, so that arrays and objects can share blocks from plain malloc.
+constexpr size_t kRoomToAlign = kCacheLine - alignof(std::max_align_t);
+constexpr size_t kLargestListedBlock = kLargestListedArray + kRoomToAlign;
 #ifdef __SANITIZE_ADDRESS__
 constexpr size_t kMostListedBytes = 0;  // The sanitizer must see each block freed.
 #else
@@ -22,9 +25,9 @@ struct SizeClass {
 
 // Whole cache lines, and four sizes for each doubling, so that at most a fifth of a large block is unused.
 constexpr SizeClass size_class(size_t bytes) {
-  size_t last_line = (std::max<size_t>(bytes, 1) - 1) / kCacheLine;
+  size_t last_line = (std::max(bytes, kRoomToAlign + 1) - kRoomToAlign - 1) / kCacheLine;
   size_t shift = std::max<size_t>(std::bit_width(last_line), 3) - 3;
-  return {4 * shift + (last_line >> shift), (((last_line >> shift) + 1) << shift) * kCacheLine};
+  return {4 * shift + (last_line >> shift), (((last_line >> shift) + 1) << shift) * kCacheLine + kRoomToAlign};
 }
 
 // It has no destructor, because those of other thread-local objects may free blocks later.
@@ -42,16 +45,21 @@ void clear_when_the_thread_ends() {
   });
 }
 
-void release(void* block) { ::operator delete(block, std::align_val_t{kCacheLine}); }
-
 }  // namespace
 
+std::shared_ptr<void> allocate_array(size_t bytes) {
+  size_t room = bytes + kRoomToAlign;
+  void* data = allocate_block(room);
+  auto release = [block = data, room](void*) { free_block(block, room); };
+  return {std::align(kCacheLine, bytes, data, room), release, FreeListAllocator<void>()};
+}
+
 void* allocate_block(size_t bytes) {
-  if (bytes > kLargestListedBlock) return ::operator new(bytes, std::align_val_t{kCacheLine});
+  if (bytes > kLargestListedBlock) return ::operator new(bytes);
   SizeClass size = size_class(bytes);
   FreeLists& own = lists;
   void*& first = own.first[size.index];
-  if (first == nullptr) return ::operator new(size.bytes, std::align_val_t{kCacheLine});
+  if (first == nullptr) return ::operator new(size.bytes);
   own.bytes -= size.bytes;
   void* block = std::exchange(first, *static_cast<void**>(first));
   __builtin_prefetch(first, 1);
@@ -60,7 +68,7 @@ void* allocate_block(size_t bytes) {
 
 void free_block(void* block, size_t bytes) noexcept {
   FreeLists& own = lists;
-  if (bytes > kLargestListedBlock || own.thread_is_ending) return release(block);
+  if (bytes > kLargestListedBlock || own.thread_is_ending) return ::operator delete(block);
   if (own.bytes == 0) clear_when_the_thread_ends();
   SizeClass size = size_class(bytes);
   *static_cast<void**>(block) = std::exchange(own.first[size.index], block);
@@ -70,7 +78,7 @@ void free_block(void* block, size_t bytes) noexcept {
 
 void clear_free_lists() noexcept {
   for (void*& first : lists.first) {
-    while (first != nullptr) release(std::exchange(first, *static_cast<void**>(first)));
+    while (first != nullptr) ::operator delete(std::exchange(first, *static_cast<void**>(first)));
   }
   lists.bytes = 0;
 }

@@ -8,9 +8,11 @@
 
 namespace lazuli::runtime {
 
-inline constexpr size_t kLargestListedBlock = size_t{128} << 10;
+inline constexpr size_t kLargestListedArray = size_t{128} << 10;
 
 /// Uninitialised, and aligned to 64 bytes, as ATen's tensors are.
+std::shared_ptr<void> allocate_array(size_t bytes);
+/// As `operator new`.
 void* allocate_block(size_t bytes);
 void free_block(void* block, size_t bytes) noexcept;
 /// Gives this thread's free blocks back to malloc.

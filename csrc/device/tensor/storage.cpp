@@ -93,14 +93,6 @@ void add(Key& key, const hlo::Type& type) {
   key.add(type.shape);
 }
 
-// Each read of a storage compares its layout, so a model's thousands of storages share the few that differ.
-GeometryPtr shared_layout(const at::Tensor& tensor) {
-  static auto& memo = *new Memo<Geometry>;
-  Key key;
-  key.add_geometry(tensor);
-  return memo.get(key, [&] { return std::make_shared<Geometry>(geometry_of(tensor)); });
-}
-
 // Records one of the backend's own instructions. `describe` fills in its signature if the key is new.
 template <typename Describe>
 ArrayPtr record_instruction(const char* op, Key& key, graph::Arrays operands, int64_t offset, Describe describe) {
@@ -182,7 +174,7 @@ at::Tensor make_empty(c10::IntArrayRef sizes, c10::IntArrayRef strides, at::Scal
   at::Tensor tensor =
       wrap({}, at::detail::computeStorageNbytes(sizes, strides, c10::elementSize(type)), sizes, strides, type);
   check_addressable({static_cast<int64_t>(tensor.storage().nbytes())}, at::kByte);
-  if (covers_storage(tensor)) state_of(tensor).content.layout = shared_layout(tensor);
+  if (covers_storage(tensor)) state_of(tensor).content.layout = std::make_shared<Geometry>(geometry_of(tensor));
   return tensor;
 }
 
@@ -253,7 +245,9 @@ void prefetch_contents(c10::ArrayRef<const at::Tensor*> tensors) {
   for (const at::Tensor* tensor : tensors) {
     const Content& content = state_of(tensor->storage()).content;
     __builtin_prefetch(content.array.get(), 1);
-    __builtin_prefetch(content.layout.get(), 1);
+    if (!content.layout) continue;
+    __builtin_prefetch(content.layout->type.shape.data());
+    __builtin_prefetch(content.layout->strides.data());
   }
 }
 
@@ -287,7 +281,7 @@ void write(const at::Tensor& tensor, ArrayPtr value, KeepSharding keep) {
   const hlo::Sharding* kept = keep == KeepSharding::Yes ? sharding_to_keep(content) : nullptr;
   if (covers_storage(tensor) && (kept == nullptr || has_layout(tensor, *content.layout))) {
     if (!content.layout || !has_layout(tensor, *content.layout)) {
-      content.layout = shared_layout(tensor);
+      content.layout = std::make_shared<Geometry>(geometry_of(tensor));
     }
     content.array = std::move(value);
   } else {

@@ -60,13 +60,12 @@ void HostArray::allocate_block(const hlo::Type& type) {
   type_ = &type;
   dtype_ = type.dtype;
   block_bytes_ = type.bytes();
-  auto release = [bytes = block_bytes_](void* block) { runtime::free_block(block, bytes); };
-  memory_ = {runtime::allocate_block(block_bytes_), release, runtime::FreeListAllocator<void>()};
+  memory_ = runtime::allocate_array(block_bytes_);
 }
 
 HostArray HostArray::uninitialised(const Geometry& geometry) {
   auto bytes = static_cast<size_t>(geometry.type.bytes());
-  if (bytes == 0 || bytes > runtime::kLargestListedBlock) return allocate(geometry);
+  if (bytes == 0 || bytes > runtime::kLargestListedArray) return allocate(geometry);
   HostArray array;
   array.allocate_block(geometry.type);
   array.strides_ = strides_unless_row_major(geometry);

@@ -92,7 +92,7 @@ std::vector<const Kernel*> kernels_for(const Settings& settings, const Signature
 }
 
 const Kernel* interpreter_kernel_for(const Settings& settings, const Signature& signature) {
-  return builtin_kernel_for(settings, signature, kInterpreter);
+  return settings.verify_kernels || signature.checks ? nullptr : builtin_kernel_for(settings, signature, kInterpreter);
 }
 
 std::vector<const Kernel*> export_kernels_for(const Settings& settings, const Signature& signature) {

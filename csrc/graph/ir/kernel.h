@@ -55,7 +55,7 @@ std::string span_name(const Signature& signature);
 bool is_composite(const Settings& settings, const Signature& signature);
 /// The kernels to try for this signature on the current platform: the users', newest first, then the built-in one.
 std::vector<const Kernel*> kernels_for(const Settings& settings, const Signature& signature);
-/// Null if there is none.
+/// Null for an op that checks its data, and while kernels are verified, so that ATen alone computes their references.
 const Kernel* interpreter_kernel_for(const Settings& settings, const Signature& signature);
 /// Those that users have registered for exports, newest first.
 std::vector<const Kernel*> export_kernels_for(const Settings& settings, const Signature& signature);

@@ -6,6 +6,7 @@
 #include "graph/aten/aten_call.h"
 #include "graph/aten/clean_state.h"
 #include "runtime/cpu/host_call.h"
+#include "runtime/free_list.h"
 
 namespace lazuli {
 namespace {
@@ -84,12 +85,18 @@ class BuiltinCall {
       bound = std::make_unique<BoundCall>(signature_, replacement_, operands, results);
     }
     run_(bound->call());
-    bound.reset(idle_.exchange(bound.release()));
+    // Tensors that are kept lie between arrays in the heap, and fragment it. Only small, frequent calls repay that.
+    constexpr int64_t kFrequent = 64;
+    if (is_small_ && ++calls_ > kFrequent) bound.reset(idle_.exchange(bound.release()));
   }
 
   const graph::Signature& signature_;
   graph::Replacement replacement_;
   decltype(TensorKernel::run) run_;
+  bool is_small_ = std::ranges::all_of(replacement_.results, [](const std::optional<Geometry>& result) {
+    return !result || static_cast<size_t>(result->type.bytes()) <= runtime::kLargestListedArray;
+  });
+  std::atomic<int64_t> calls_ = 0;
   std::atomic<BoundCall*> idle_ = nullptr;
 };
 
@@ -172,6 +179,10 @@ std::shared_ptr<const graph::Kernel> adapt_kernel(TensorKernel kernel, Threads t
 
 bool register_builtin_kernel(std::string_view schemas, TensorKernel kernel) {
   return graph::register_builtin_kernel("CPU", schemas, adapt_kernel(std::move(kernel), Threads::OfXla));
+}
+
+bool register_interpreter_kernel(std::string_view schemas, TensorKernel kernel) {
+  return graph::register_builtin_kernel(graph::kInterpreter, schemas, adapt_kernel(std::move(kernel), Threads::OfXla));
 }
 
 }  // namespace lazuli

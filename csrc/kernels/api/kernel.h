@@ -63,6 +63,8 @@ struct TensorKernel {
 
 /// As `graph::register_builtin_kernel`.
 bool register_builtin_kernel(std::string_view schemas, TensorKernel kernel);
+/// The same, for the calls that would otherwise go to ATen in the interpreter, and are left to XLA in a program.
+bool register_interpreter_kernel(std::string_view schemas, TensorKernel kernel);
 
 }  // namespace lazuli
 
@@ -70,3 +72,6 @@ bool register_builtin_kernel(std::string_view schemas, TensorKernel kernel);
 #define CPU_KERNEL(schemas, ...)                                       \
   [[maybe_unused]] static const bool C10_ANONYMOUS_VARIABLE(kernel_) = \
       ::lazuli::register_builtin_kernel(schemas, {__VA_ARGS__})
+#define INTERPRETER_KERNEL(schemas, ...)                               \
+  [[maybe_unused]] static const bool C10_ANONYMOUS_VARIABLE(kernel_) = \
+      ::lazuli::register_interpreter_kernel(schemas, {__VA_ARGS__})

@@ -137,11 +137,12 @@ int64_t kept_dims(const KernelCall& call) {
 }
 
 // XLA does not vectorize a sum over leading dimensions.
-bool accepts_sum(KernelCall& call) {
+bool accepts_any_sum(KernelCall& call) {
   const at::Tensor x = call.tensor("self");
-  return x.numel() >= kMinElements && call.result().numel() < x.numel() && x.dtype() == call.result().dtype() &&
-         accepts_rows(call, {"self"}, kept_dims(call));
+  return call.result().numel() < x.numel() && x.dtype() == call.result().dtype() &&
+         accepts_rows(call, {"self"}, kept_dims(call), 0);
 }
+bool accepts_sum(KernelCall& call) { return call.tensor("self").numel() >= kMinElements && accepts_any_sum(call); }
 void run_sum(const KernelCall& call) {
   sum_columns(as_rows(call.tensor("self"), kept_dims(call)), as_row(call.result()));
 }
@@ -150,6 +151,7 @@ std::string split_sum(const KernelCall& call) {
   return kept.empty() ? "" : "..." + kept + "->" + kept;
 }
 CPU_KERNEL("aten::sum.dim_IntList", accepts_sum, run_sum, split_sum);
+INTERPRETER_KERNEL("aten::sum.dim_IntList", accepts_any_sum, run_sum);
 
 int64_t normalized_dims(const KernelCall& call) { return std::ssize(call["normalized_shape"].toListRef()); }
 

@@ -1,11 +1,11 @@
-// The interpreter's kernels for the commonest float32 ops. On a small array, a call of ATen spends several times as
-// long on dispatch, broadcasting and allocation as on the elements. Large arrays are left to it, and to its threads.
+// The interpreter's kernels for common elementwise ops in float32. On a small array, a call of ATen spends several
+// times as long on dispatch, broadcasting and allocation as on the elements. Large arrays are left to it, and to its
+// threads.
 #include <ATen/ExpandUtils.h>
 
 #include "graph/aten/aten_call.h"
 #include "graph/ir/kernel.h"
 #include "kernels/cpu/math/blocking.h"
-#include "stablehlo/movement.h"
 
 namespace lazuli::kernels {
 namespace {
@@ -15,10 +15,6 @@ using graph::Replacement;
 using graph::Signature;
 
 constexpr int64_t kMostElements = 32768;  // ATen's grain size.
-
-bool is_small_and_float(const hlo::Type& type) {
-  return type.dtype == DType::F32 && type.numel() > 0 && type.numel() <= kMostElements;
-}
 
 /// The dimensions from `first` to `end` of a view, as one axis, if their strides allow it.
 std::optional<Axis> merge(const hlo::Ints& sizes, const hlo::Ints& strides, int64_t first, int64_t end) {
@@ -49,7 +45,7 @@ class ElementwiseKernel final : public graph::Kernel {
 
   std::optional<Replacement> accept(const Signature& signature, const std::vector<Geometry>& offered) const override {
     const hlo::Type& type = signature.results[0]->type;
-    if (!is_small_and_float(type)) return std::nullopt;
+    if (type.dtype != DType::F32 || type.numel() == 0 || type.numel() > kMostElements) return std::nullopt;
     Replacement replacement{offered, {Geometry::contiguous(type)}};
     for (Geometry& operand : replacement.operands) {
       DType& dtype = operand.type.dtype;
@@ -104,27 +100,7 @@ class ElementwiseKernel final : public graph::Kernel {
   Elementwise function_;
 };
 
-/// A sum over the leading dimensions, which is the gradient of a bias.
-class LeadingSum final : public graph::Kernel {
- public:
-  std::optional<Replacement> accept(const Signature& signature, const std::vector<Geometry>& offered) const override {
-    constexpr int64_t kMostRows = 512;  // ATen's cascade is more accurate for a longer sum.
-    const hlo::Type& input = offered[0].type;
-    const hlo::Type& result = signature.results[0]->type;
-    const auto* dims = std::get_if<hlo::Ints>(&signature.arguments[1].constant);
-    if (!is_small_and_float(input) || !is_small_and_float(result) || !offered[0].is_row_major()) return std::nullopt;
-    if (dims == nullptr || dims->empty() || *dims != hlo::range(0, std::ssize(*dims))) return std::nullopt;
-    const int64_t cols = result.numel();
-    const int64_t rows = input.numel() / cols;
-    if (rows > kMostRows) return std::nullopt;
-    return Replacement{offered, {Geometry::contiguous(result)}, [rows, cols](auto operands, auto results) {
-                         simd().column_sums(float_matrix(static_cast<float*>(operands[0]), rows, cols, cols),
-                                            static_cast<float*>(results[0]));
-                       }};
-  }
-};
-
-[[maybe_unused]] const bool kRegisteredForSmallArrays = [] {
+[[maybe_unused]] const bool kElementwiseRegistered = [] {
   using enum Elementwise;
   for (const auto& [schemas, function] : {std::pair("aten::add.Tensor aten::add.Scalar", kAdd),
                                           {"aten::sub.Tensor aten::sub.Scalar", kSubtract},
@@ -138,7 +114,7 @@ class LeadingSum final : public graph::Kernel {
                                           {"aten::tanh_backward", kTanhBackward}}) {
     graph::register_builtin_kernel(graph::kInterpreter, schemas, std::make_shared<ElementwiseKernel>(function));
   }
-  return graph::register_builtin_kernel(graph::kInterpreter, "aten::sum.dim_IntList", std::make_shared<LeadingSum>());
+  return true;
 }();
 
 }  // namespace
