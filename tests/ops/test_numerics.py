@@ -217,6 +217,19 @@ def test_a_product_gets_its_bias_before_it_is_rounded(name, size, dtype, large):
     assert result.cpu().unique().tolist() == [1]
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "f16"])
+def test_overlapping_windows_of_a_convolution_are_summed_before_they_are_rounded(dtype, tier):
+    def spread(x, weight):
+        image = torch.zeros(2, 4, 8, 8, dtype=x.dtype, device=x.device, requires_grad=True)
+        return F.conv_transpose2d(x, weight), torch.autograd.grad(F.conv2d(image, weight), image, x)[0]
+
+    x, weight = torch.randint(-99, 99, (2, 8, 6, 6)), torch.randint(-49, 49, (8, 4, 3, 3))  # Exact in float32.
+    for actual, expected in zip(
+        spread(x.to("xla", dtype), weight.to("xla", dtype)), spread(x.double(), weight.double()), strict=True
+    ):
+        assert torch.equal(actual.cpu(), expected.to(dtype))
+
+
 def test_a_float16_product_is_scaled_before_it_overflows_and_its_operands_stay_low():
     x = torch.full((1, 2, 2), 300.0).to("xla", torch.float16)
     result = torch.baddbmm(x, x, x, beta=0, alpha=1 / 64)

@@ -53,10 +53,12 @@ struct ConvolutionArguments {
            (is_depthwise() || (groups == 1 && (input.scalar_type() == at::kFloat || !has_bfloat16_gemm())));
   }
 
-  /// oneDNN reads bfloat16 channels in pairs. An odd one's partner is in the next pixel, whose NaN would spread.
+  /// oneDNN reads bfloat16 channels in pairs. An odd one's partner is in the next pixel, whose NaN would spread. And
+  /// where oneDNN lacks float16, ATen's own loops round each partial sum.
   at::Tensor for_aten(const at::Tensor& x) const {
     const bool is_odd = weight.size(0) / groups % 2 == 1 || weight.size(1) % 2 == 1;
-    return is_odd && x.defined() && x.scalar_type() == at::kBFloat16 ? x.to(at::kFloat) : x;
+    const bool widens = x.defined() && (x.scalar_type() == at::kHalf || (is_odd && x.scalar_type() == at::kBFloat16));
+    return widens ? x.to(at::kFloat) : x;
   }
 
   /// Whether these arguments are valid, and give an output of this shape.
