@@ -1,5 +1,7 @@
 // The bulk of a replay's guards: thousands of dictionary entries and lengths, checked at each step. Most of them have
 // left the cache by then, and these loops, unlike Python's, let the processor fetch several at a time.
+#include <span>
+
 #include "python/bindings.h"
 
 namespace lazuli {

@@ -24,7 +24,7 @@ struct FreeListAllocator {
 
   FreeListAllocator() = default;
   template <typename U>
-  FreeListAllocator(const FreeListAllocator<U>& /*other*/) {}
+  FreeListAllocator(const FreeListAllocator<U>& /*other*/) {}  // NOLINT(google-explicit-constructor)
 
   T* allocate(size_t count) { return static_cast<T*>(allocate_block(count * sizeof(T))); }
   void deallocate(T* block, size_t count) { free_block(block, count * sizeof(T)); }

@@ -53,7 +53,7 @@ class Reader:
         for place in places:
             groups.setdefault((place.get.func, len(place.get.args)), []).append(place)
         self.places = [place for group in groups.values() for place in group]
-        self._calls = [
+        self._calls: list[tuple[Any, ...]] = [
             (function, *zip(*(place.get.args for place in group), strict=True))
             for (function, _), group in groups.items()
         ]
