@@ -28,7 +28,7 @@ Value accumulate(V x, V product, V beta, V alpha) {
 }
 
 LOWER("addmm addmv", [](V x, V a, V b, V beta, V alpha) {
-  return accumulate(x, is_unscaled() && !for_cpu ? matmul(a, b) : wide_dot(a, b, {{1}}, {{0}}), beta, alpha);
+  return accumulate(x, is_unscaled() && target().fuses_bias ? matmul(a, b) : wide_dot(a, b, {{1}}, {{0}}), beta, alpha);
 });
 LOWER("baddbmm", [](V x, V a, V b, V beta, V alpha) {
   return accumulate(x, wide_dot(a, b, {{2}, {0}}, {{1}, {0}}), beta, alpha);
@@ -40,7 +40,7 @@ LOWER("addr",
 
 LOWER("lazuli::linear", [](V x, V weight, const OptionalValue& bias) {
   DotDims features{{x.rank() - 1}};
-  if (bias && for_cpu) return wide_dot(x, weight, features, {{1}}) + widen(*bias);
+  if (bias && !target().fuses_bias) return wide_dot(x, weight, features, {{1}}) + widen(*bias);
   Value product = dot_general(x, weight, features, {{1}});
   return bias ? product + *bias : product;
 });

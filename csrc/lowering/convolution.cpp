@@ -17,10 +17,10 @@ Value convolve(V lhs, V rhs, const Type& result, const Convolution& how) {
   if (lhs.numel() == 0 || rhs.numel() == 0) return full(result, 0);
   // XLA's CPU compiler has groups only in float32 and float16. Otherwise it fills the kernel with zeros, through which
   // a NaN would reach the other groups.
-  if (for_cpu && how.feature_groups > 1 && lhs.dtype() == DType::BF16) {
+  if (target().has_xla_cpu_compiler && how.feature_groups > 1 && lhs.dtype() == DType::BF16) {
     return convert(convolve(widen(lhs), rhs, {DType::F32, shape}, how), result.dtype);
   }
-  if (for_cpu && how.feature_groups > 1 && lhs.dtype() == DType::F64) {
+  if (target().has_xla_cpu_compiler && how.feature_groups > 1 && lhs.dtype() == DType::F64) {
     Convolution single = how;
     int64_t groups = std::exchange(single.feature_groups, 1);
     auto convolve_group = [&](int64_t g) {
@@ -44,14 +44,13 @@ Value convolve(V lhs, V rhs, const Type& result, const Convolution& how) {
     bool grouped = how.feature_groups * how.batch_groups > 1;
     return replicate_dims(x, range(!grouped ? 2 : has_batch && how.batch_groups == 1 ? 1 : 0, x.rank()));
   };
-  std::string precision = str("#stablehlo<precision ", precision_for(lhs.dtype()), '>');
   Value convolved =
       emit("stablehlo.convolution", {guard(lhs, true), guard(convert(rhs, lhs.dtype()), false)}, result,
            str("dimension_numbers = #stablehlo.conv<", layout(how.lhs), 'x', layout(how.rhs), "->", layout(how.result),
                ">, window_strides = ", array(how.strides), ", padding = dense<[", padding, "]> : tensor<",
                spatial.size(), "x2xi64>, lhs_dilation = ", array(how.lhs_dilation),
                ", rhs_dilation = ", array(how.rhs_dilation), ", feature_group_count = ", how.feature_groups,
-               ", batch_group_count = ", how.batch_groups, ", precision_config = [", precision, ", ", precision, ']'));
+               ", batch_group_count = ", how.batch_groups, ", ", precision_config(lhs.dtype())));
   return guard(convolved, true);
 }
 
@@ -102,7 +101,7 @@ class ConvolutionOps {
 LOWER("convolution _convolution", [](V x, V weight, const OptionalValue& bias, const Ints& stride, const Ints& padding,
                                      const Ints& dilation, bool transposed, const Ints&, int64_t groups) {
   ConvolutionOps ops(weight, stride, padding, dilation, groups);
-  Type type{bias && for_cpu ? opmath_dtype(x.dtype()) : x.dtype(), result_type().shape};
+  Type type{bias && !target().fuses_bias ? opmath_dtype(x.dtype()) : x.dtype(), result_type().shape};
   Value y = transposed ? ops.image(x, type) : ops.features(x, type);
   return bias ? y + broadcast_in_dim(convert(*bias, y.dtype()), type.shape, {1}) : y;
 });

@@ -14,7 +14,7 @@ Type draw_type() {
 }
 
 Value parameter(V x) { return convert(x, draw_type().dtype); }
-double uniform_spacing(DType dtype) { return std::ldexp(1.0, as_emitted(dtype) == DType::F64 ? -53 : -24); }
+double uniform_spacing(DType dtype) { return std::ldexp(1.0, target().emitted(dtype) == DType::F64 ? -53 : -24); }
 Value next_key(V key) { return random_bits(key, {}); }
 
 // Uniform in the open interval (0, 1).

@@ -8,8 +8,9 @@ namespace {
 
 // The SPMD partitioner all-gathers an FFT's operand, and may leave it in a layout that the FFT rejects.
 Value row_major(V x) {
-  return partitioning ? reshape(unary("stablehlo.optimization_barrier", replicate_dims(flatten(x), {0})), x.shape())
-                      : x;
+  return target().partitioned
+             ? reshape(unary("stablehlo.optimization_barrier", replicate_dims(flatten(x), {0})), x.shape())
+             : x;
 }
 
 // `kind` is StableHLO's `fft_type`. The inverse transforms divide by `length`, the signal's length.

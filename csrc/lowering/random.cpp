@@ -15,7 +15,7 @@ Value mix_32(Value z) {
 // `state` is the key plus a multiple of the increment. In 32 bits the states of different keys would soon overlap, so
 // the key goes in twice.
 Value bits_of(Value state, V key) {
-  if (only_32_bits) return mix_32(mix_32(state) ^ key);
+  if (!target().has_64_bit_types) return mix_32(mix_32(state) ^ key);
   state = (state ^ (state >> 30)) * 0xBF58476D1CE4E5B9;
   state = (state ^ (state >> 27)) * 0x94D049BB133111EB;
   return state ^ (state >> 31);
@@ -39,8 +39,8 @@ Value fold_key(V key, V n) {
 }
 
 Value random_uniform(V key, const Type& type) {
-  int digits = as_emitted(type.dtype) == DType::F64 ? 53 : 24;
-  int width = only_32_bits ? 32 : 64;
+  int digits = target().emitted(type.dtype) == DType::F64 ? 53 : 24;
+  int width = target().has_64_bit_types ? 64 : 32;
   Value top = convert(random_bits(key, type.shape) >> (width - digits), digits > 32 ? DType::I64 : DType::I32);
   return convert(top, type.dtype) * std::ldexp(1.0, -digits);
 }

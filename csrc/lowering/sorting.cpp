@@ -27,7 +27,8 @@ Value argsort(V x, bool descending) {
   Value keys = descending ? ~sort_keys(x) : sort_keys(x);
   Value index = positions(x.shape(), last(x));
   constexpr int64_t kLowHalf = std::numeric_limits<uint32_t>::max();
-  if (keys.dtype() == DType::I64 || only_32_bits || x.size(-1) > kLowHalf) return sort({keys, index}, last(x), less)[1];
+  if (keys.dtype() == DType::I64 || !target().has_64_bit_types || x.size(-1) > kLowHalf)
+    return sort({keys, index}, last(x), less)[1];
   // XLA sorts one array of integers several times faster than two arrays.
   return sort({(convert(keys, DType::I64) << 32) | index}, last(x), less)[0] & kLowHalf;
 }

@@ -10,6 +10,7 @@
 #include "python/bindings.h"
 #include "runtime/cpu/block_cache.h"
 #include "runtime/free_list.h"
+#include "stablehlo/safeguards.h"
 
 namespace lazuli {
 namespace {
@@ -123,7 +124,9 @@ void bind_text(py::module_& m) {
   m.def("pending_module", [] {  // As it would be compiled.
     Printable pending(std::nullopt);
     const graph::Graph& graph = pending.trace.graph;
-    return graph::emit_to_run(graph, std::vector<bool>(graph.instructions.size()), *settings(), false).text;
+    hlo::Module module = emit_to_run(graph, std::vector<bool>(graph.instructions.size()), *settings(), false).stablehlo;
+    add_safeguards(module);
+    return runtime::pretty_text(module.text());
   });
   m.def("stablehlo_bytecode", [](Which tensors) {
     return py::bytes(

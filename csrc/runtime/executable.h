@@ -6,6 +6,7 @@
 
 #include "config/settings.h"
 #include "runtime/runtime.h"
+#include "stablehlo/module.h"
 
 namespace lazuli::runtime {
 
@@ -39,8 +40,8 @@ class Executable {
     bool interrupted = false;
   };
 
-  /// `stablehlo` is the builder's text, or `generic_text`.
-  Executable(const std::string& stablehlo, const std::vector<hlo::Type>& results, const Placement& placement = {},
+  /// Adds the safeguards to the module, and compiles it.
+  Executable(hlo::Module module, const std::vector<hlo::Type>& results, const Placement& placement = {},
              const Options& options = {});
   ~Executable();
   Executable(Executable&&) = delete;
@@ -64,7 +65,8 @@ class Executable {
 std::string pretty_text(const std::string& stablehlo);
 /// With each CHLO op spelled in StableHLO.
 std::string portable_text(const std::string& stablehlo);
-std::string generic_text(const std::string& stablehlo);
+/// From text or bytecode, for the current platform. Its ops lose their locations.
+hlo::Module read_module(const std::string& stablehlo);
 std::string hlo_text(const std::string& stablehlo);
 std::string portable_bytecode(const std::string& stablehlo);
 /// The sharding that Shardy gives each result of `main`; none at all if it gives none to any.

@@ -14,7 +14,7 @@ constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 std::string spell(Literal literal, DType dtype) {
   double number = std::visit([](auto v) { return static_cast<double>(v); }, literal.value);
-  if (DType narrow = as_emitted(dtype); narrow != dtype) {
+  if (DType narrow = target().emitted(dtype); narrow != dtype) {
     if (dtype == DType::I64) literal = std::clamp<double>(number, INT32_MIN, INT32_MAX);  // Extremes stay extremes.
     return spell(is_integer(dtype) ? literal : static_cast<float>(number), narrow);
   }
@@ -29,7 +29,7 @@ std::string spell(Literal literal, DType dtype) {
 }
 
 Value dense(const Type& type, const std::string& elements) {
-  return Function::current().emit_text("stablehlo.constant dense<" + elements + "> : " + type.mlir(), {}, {type})[0];
+  return emit("stablehlo.constant", {}, type, "value = dense<" + elements + "> : " + target().emitted(type).mlir());
 }
 
 Values broadcast_operands(std::string_view op, Operand a, Operand b) {
@@ -110,7 +110,7 @@ Value bitcast(const Value& x, DType dtype) {
   // XLA's bitcast_convert supports neither bool nor complex.
   if (x.dtype() == DType::Bool) return bitcast(convert(x, DType::U8), dtype);
   if (dtype == DType::Bool) return bitcast(x, DType::U8) != 0;
-  if ((as_emitted(x.dtype()) == x.dtype()) != (as_emitted(dtype) == dtype)) {
+  if ((target().emitted(x.dtype()) == x.dtype()) != (target().emitted(dtype) == dtype)) {
     throw TypeError(
         str("the platform has no 64-bit types, so ", x.type().brief(), " cannot be viewed as ", numpy_name(dtype)));
   }

@@ -7,7 +7,6 @@
 
 #include "stablehlo/elementwise.h"
 #include "stablehlo/reduce.h"
-#include "stablehlo/shardy.h"
 
 namespace lazuli::hlo {
 namespace {
@@ -64,7 +63,8 @@ std::optional<Value> scatter_by_selects(Value x, const Ints& dims, const Values&
                                         const Combine& combine) {
   constexpr int64_t kMostPasses = 8;
   constexpr int64_t kLongestLine = 256;
-  if (!for_cpu || dims != range(0, x.rank()) || std::ranges::count_if(indices, &Value::defined) != 1) return {};
+  if (target().is_accelerator || dims != range(0, x.rank()) || std::ranges::count_if(indices, &Value::defined) != 1)
+    return {};
   auto index = std::ranges::find_if(indices, &Value::defined);
   int64_t dim = index - indices.begin();
   if (index->rank() != x.rank() || index->size(dim) > kMostPasses || x.size(dim) > kLongestLine) return {};
@@ -120,7 +120,7 @@ Value transpose(const Value& x, const Ints& permutation) {
   if (x.transposition) return transpose(x.transposition->source, pick(x.transposition->permutation, permutation));
   Value result = emit("stablehlo.transpose", {x}, {x.dtype(), pick(x.shape(), permutation)},
                       "permutation = " + array(permutation));
-  if (for_cpu && !partitioning && !x.is_broadcast)
+  if (!target().is_accelerator && !target().partitioned && !x.is_broadcast)
     result.transposition = std::make_shared<Transposition>(Transposition{x, permutation});
   return as_broadcast(result, x.is_broadcast);
 }
@@ -228,7 +228,7 @@ Value pad(Value x, const Value& fill, Ints low, Ints high, Ints interior) {
   };
   if (std::optional<Value> sunk = before_transposing({x}, of_source)) return *sunk;
   // The partitioner confuses a cropping pad's result with its operand where their shards have one size.
-  for (int64_t i = 0; partitioning && i < x.rank(); ++i) {
+  for (int64_t i = 0; target().partitioned && i < x.rank(); ++i) {
     int64_t start = std::max<int64_t>(-low.at(i), 0);
     int64_t limit = x.size(i) + std::min<int64_t>(high.at(i), 0);
     if (interior[i] != 0 || start > limit) continue;
@@ -272,7 +272,7 @@ Value scatter(const Value& x, const Ints& dims, const Values& indices, const Val
   // The partitioner aborts where it must pad indices of any other type. XLA also adds one of this type for each
   // batching dimension, and accelerators emulate 64-bit arithmetic.
   int64_t most = std::ranges::max(x.shape());
-  if ((partitioning || at.indexed.size() < dims.size()) && most < std::numeric_limits<int32_t>::max()) {
+  if ((target().partitioned || at.indexed.size() < dims.size()) && most < std::numeric_limits<int32_t>::max()) {
     at.vectors = convert(min(max(at.vectors, -1), most), DType::I32);
   }
   Type element{x.dtype(), {}};

@@ -4,7 +4,6 @@
 
 #include "stablehlo/elementwise.h"
 #include "stablehlo/movement.h"
-#include "stablehlo/shardy.h"
 
 namespace lazuli::hlo {
 namespace {
@@ -56,7 +55,7 @@ Values reduce(const Values& operands, const Values& initial, const Ints& dims, c
 }
 
 Value sum(const Value& x, const Ints& dims, bool keepdim) {
-  if (for_cpu && is_floating(x.dtype())) return sum_in_stages(x, dims, keepdim, 0.0);
+  if (target().has_xla_cpu_compiler && is_floating(x.dtype())) return sum_in_stages(x, dims, keepdim, 0.0);
   return fold(x.dtype() == DType::Bool ? "stablehlo.or" : "stablehlo.add", x, constant(x.dtype(), 0), dims, keepdim);
 }
 Value prod(const Value& x, const Ints& dims, bool keepdim) {
@@ -88,11 +87,16 @@ Values reduce_window(const Values& operands, const Values& initial, Window windo
                          "]> : tensor<", x.rank(), "x2xi64>"),
                      reducer);
   // The partitioner fails if the results' users have given them different shardings.
-  for (size_t i = 0; partitioning && results.size() > 1 && i < results.size(); ++i) {
+  for (size_t i = 0; target().partitioned && results.size() > 1 && i < results.size(); ++i) {
     results[i] =
         emit("sdy.propagation_barrier", {results[i]}, results[i].type(), "allowed_direction = 1 : i32");  // Forward.
   }
   return results;
+}
+
+std::string precision_config(DType operands) {
+  std::string each = str("#stablehlo<precision ", target().precision_for(operands), '>');
+  return str("precision_config = [", each, ", ", each, ']');
 }
 
 Value dot_general(const Value& a, const Value& b, const DotDims& a_dims, const DotDims& b_dims,
@@ -107,13 +111,17 @@ Value dot_general(const Value& a, const Value& b, const DotDims& a_dims, const D
   }
   Ints shape = concat(pick(a.shape(), concat(a_dims.batch, other_dims(a.rank(), a_shared))),
                       pick(b.shape(), other_dims(b.rank(), b_shared)));
-  Types results{{dtype.value_or(a.dtype()), shape}};
-  std::string text = "stablehlo.dot_general " + names({a, b});
-  if (!a_dims.batch.empty()) text += ", batching_dims = " + list(a_dims.batch) + " x " + list(b_dims.batch);
-  text += ", contracting_dims = " + list(a_dims.contracting) + " x " + list(b_dims.contracting);
-  std::string precision = precision_for(a.dtype());
-  if (precision != "DEFAULT") text += ", precision = [" + precision + ", " + precision + ']';
-  return Function::current().emit_text(text + " : " + function_type({a, b}, results), {a, b}, results)[0];
+  std::string numbers;
+  for (const auto& [name, dims] :
+       {std::pair("lhs_batching", a_dims.batch), std::pair("rhs_batching", b_dims.batch),
+        std::pair("lhs_contracting", a_dims.contracting), std::pair("rhs_contracting", b_dims.contracting)}) {
+    if (!dims.empty()) numbers += str(numbers.empty() ? "" : ", ", name, "_dimensions = ", list(dims));
+  }
+  std::string attributes = "dot_dimension_numbers = #stablehlo.dot<" + numbers + '>';
+  if (target().precision_for(a.dtype()) != "DEFAULT") attributes += ", " + precision_config(a.dtype());
+  Value result = emit("stablehlo.dot_general", {a, b}, {dtype.value_or(a.dtype()), shape}, attributes);
+  Function::current().latest().terms = product(pick(a.shape(), a_dims.contracting));
+  return result;
 }
 
 Values sort(const Values& operands, int64_t dim, const std::function<Value(const Values&, const Values&)>& before) {

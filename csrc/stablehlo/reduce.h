@@ -27,14 +27,8 @@ struct Window {
 
 Values reduce_window(const Values& operands, const Values& initial, Window window, const Reducer& reducer);
 
-/// The `precision_config` of the float32 dots and convolutions that this thread emits: "DEFAULT", "HIGH" or "HIGHEST".
-inline thread_local std::string dot_precision = "DEFAULT";
-inline std::string precision_for(DType dtype) { return real_dtype(dtype) == DType::F32 ? dot_precision : "DEFAULT"; }
-
-/// Whether this thread emits for the CPU's compiler. Printed modules have an accelerator's form. For the CPU, sums are
-/// split, and low-precision convolutions and Linears give their bias a float32 product. On an accelerator that would
-/// upcast a convolution's operands, and keep a Linear's bias out of the vendor's GEMM, which adds it before rounding.
-inline thread_local bool for_cpu = true;
+/// That attribute, for a dot or a convolution.
+std::string precision_config(DType operands);
 
 struct DotDims {
   Ints contracting, batch{};

@@ -44,6 +44,17 @@ const Mesh* Mesh::of(const Ints& shape, const Ints& devices) {
   return &interned().meshes.try_emplace(symbol, Mesh{sizes, devices, symbol}).first->second;
 }
 
+const Mesh* Mesh::empty() {
+  static const auto* instance = new Mesh{{}, {}, "@empty_mesh"};
+  return instance;
+}
+
+std::string Mesh::declaration() const {
+  auto axis = [&](int64_t i) { return str("\"a", i, "\"=", sizes[i]); };
+  return str("sdy.mesh ", symbol, " = <[", join(range(0, std::ssize(sizes)), axis), ']',
+             std::ranges::is_sorted(devices) ? "" : ", device_ids=" + list(devices), '>');
+}
+
 const Sharding* Sharding::of(const Mesh* mesh, const std::vector<Ints>& dims) {
   std::lock_guard lock(interned().mutex);
   return &interned().shardings.try_emplace({mesh, dims}, Sharding(mesh, dims)).first->second;
@@ -129,7 +140,7 @@ Tile Sharding::tile(const Type& whole, int64_t device) const {
 
 std::string Sharding::sdy(int64_t rank) const {
   auto names = [&](int64_t dim) { return axis_names(axes(dim)); };
-  return str('<', mesh_ != nullptr ? mesh_->symbol : kEmptyMesh, ", [", join(range(0, rank), names), "]>");
+  return str('<', (mesh_ != nullptr ? mesh_ : Mesh::empty())->symbol, ", [", join(range(0, rank), names), "]>");
 }
 
 std::string Sharding::hlo() const {
@@ -146,19 +157,6 @@ std::string Sharding::hlo() const {
 
 std::string axis_names(const Ints& axes) {
   return '{' + join(axes, [](int64_t axis) { return str("\"a", axis, '"'); }) + '}';
-}
-
-std::string declare_meshes(std::string_view text) {
-  auto mentions = [&](std::string_view symbol) { return text.find(str('<', symbol, ',')) != std::string_view::npos; };
-  std::string declarations = mentions(kEmptyMesh) ? str("sdy.mesh ", kEmptyMesh, " = <[]>\n") : "";
-  std::lock_guard lock(interned().mutex);
-  for (const auto& [symbol, mesh] : interned().meshes) {
-    if (!mentions(symbol)) continue;
-    auto axis = [&](int64_t i) { return str("\"a", i, "\"=", mesh.sizes[i]); };
-    declarations += str("sdy.mesh ", symbol, " = <[", join(range(0, std::ssize(mesh.sizes)), axis), ']',
-                        std::ranges::is_sorted(mesh.devices) ? "" : ", device_ids=" + list(mesh.devices), ">\n");
-  }
-  return declarations;
 }
 
 }  // namespace lazuli::hlo

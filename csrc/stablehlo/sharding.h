@@ -6,14 +6,15 @@
 
 namespace lazuli::hlo {
 
-/// Shardy treats a mesh without axes as compatible with any other.
-constexpr std::string_view kEmptyMesh = "@empty_mesh";
-
 /// A device mesh in canonical form: each axis has a prime size. Users' meshes of shapes (4,), (4, 1) and (2, 2) are
 /// then one mesh, which matters because Shardy does not propagate shardings between meshes.
 struct Mesh {
   /// `devices` is in row-major order. Each axis of `shape` becomes as many as it has prime factors.
   static const Mesh* of(const Ints& shape, const Ints& devices);
+  /// It has no axes, so Shardy treats it as compatible with any other.
+  static const Mesh* empty();
+  /// Its `sdy.mesh` op.
+  std::string declaration() const;
 
   Ints sizes, devices;
   std::string symbol;
@@ -69,7 +70,5 @@ using Shardings = std::vector<const Sharding*>;
 
 /// `{"a0", "a1"}`
 std::string axis_names(const Ints& axes);
-/// The `sdy.mesh` ops for the meshes that `text` mentions.
-std::string declare_meshes(std::string_view text);
 
 }  // namespace lazuli::hlo

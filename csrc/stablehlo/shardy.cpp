@@ -1,7 +1,6 @@
 #include "stablehlo/shardy.h"
 
 #include <algorithm>
-#include <utility>
 
 #include "stablehlo/elementwise.h"
 #include "stablehlo/movement.h"
@@ -11,6 +10,7 @@ namespace lazuli::hlo {
 namespace {
 
 std::string spell_sharding(const Sharding* sharding, int64_t rank) {
+  Function::current().declare(sharding->is_split() ? sharding->mesh() : Mesh::empty());
   return (sharding->is_split() ? sharding : Sharding::unmarked())->sdy(rank);
 }
 
@@ -32,10 +32,12 @@ Value constrain(const Value& x, const Sharding* sharding) {
 }
 
 Value replicate_dims(const Value& x, const Ints& dims) {
-  if (!partitioning || dims.empty()) return x;
+  if (!target().partitioned || dims.empty()) return x;
+  Function::current().declare(Mesh::empty());
   auto dimension = [&](int64_t dim) { return std::ranges::count(dims, dim) != 0 ? "{}" : "{?}"; };
-  return emit("sdy.sharding_constraint", {x}, x.type(),
-              str("sharding = #sdy.sharding<", kEmptyMesh, ", [", join(range(0, x.rank()), dimension), "]>"));
+  return emit(
+      "sdy.sharding_constraint", {x}, x.type(),
+      str("sharding = #sdy.sharding<", Mesh::empty()->symbol, ", [", join(range(0, x.rank()), dimension), "]>"));
 }
 
 Value without_padding(const Value& stored, const Type& type, const Sharding* sharding) {
@@ -72,14 +74,14 @@ Values manual_computation(const Mesh* mesh, const Values& operands, const Shardi
     outward.push_back(sharding->sdy(type.rank()));
   }
   auto with_terms = [&](const Values& shards) {
-    bool outside = std::exchange(partitioning, false);
+    Override on_one_device(target().partitioned, false);
     Values made = body(shards);
-    partitioning = outside;
     for (size_t i = 0; i < made.size(); ++i) {
       if (!assemblies[i].summed.empty()) made[i] = unsqueeze(made[i], 0);
     }
     return made;
   };
+  Function::current().declare(mesh);
   Values values = Function::current().emit(
       "sdy.manual_computation", operands, results,
       str("in_shardings = #sdy.sharding_per_value<[", join(inward, std::identity()),

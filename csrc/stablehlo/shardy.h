@@ -9,9 +9,6 @@ namespace lazuli::hlo {
 /// The `sdy.sharding` attribute of an argument or a result of the main function.
 std::string sharding_attribute(const Sharding* sharding, int64_t rank);
 
-/// Whether the partitioner will see what this thread emits.
-inline thread_local bool partitioning = false;
-
 Value constrain(const Value& x, const Sharding* sharding);
 /// Forces `dims` to be replicated and leaves the others open. A workaround for ops that the partitioner miscompiles.
 Value replicate_dims(const Value& x, const Ints& dims);

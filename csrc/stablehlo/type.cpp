@@ -52,6 +52,13 @@ DType narrowed(DType dtype) {
 int64_t byte_size(DType dtype) { return describe(dtype).bytes; }
 std::string_view numpy_name(DType dtype) { return describe(dtype).numpy; }
 
+std::optional<DType> dtype_in_mlir(std::string_view name) {
+  for (int i = 0; i <= static_cast<int>(DType::C128); ++i) {
+    if (describe(static_cast<DType>(i)).mlir == name) return static_cast<DType>(i);
+  }
+  return std::nullopt;
+}
+
 int64_t product(const Ints& values) {
   return std::accumulate(values.begin(), values.end(), int64_t{1}, std::multiplies<>());
 }
@@ -59,7 +66,7 @@ int64_t product(const Ints& values) {
 std::string Type::mlir() const {
   std::string text = "tensor<";
   for (int64_t size : shape) text += digits(size) + 'x';
-  return text.append(describe(as_emitted(dtype)).mlir) + '>';
+  return text.append(describe(dtype).mlir) + '>';
 }
 
 std::string Type::brief() const { return std::string(describe(dtype).brief) + '[' + join(shape, digits, ",") + ']'; }

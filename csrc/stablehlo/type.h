@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <sstream>
 #include <string>
 #include <string_view>
@@ -47,12 +48,11 @@ constexpr DType real_dtype(DType t) {
 
 /// The 32-bit type that stands for a 64-bit one on a platform that has none. Any other type is its own.
 DType narrowed(DType dtype);
-/// Whether this thread emits for such a platform. Values keep their dtypes, and only the text has the narrow ones.
-inline thread_local bool only_32_bits = false;
-inline DType as_emitted(DType dtype) { return only_32_bits ? narrowed(dtype) : dtype; }
 
 int64_t byte_size(DType dtype);
 std::string_view numpy_name(DType dtype);
+/// The dtype that MLIR spells so, if there is one.
+std::optional<DType> dtype_in_mlir(std::string_view name);
 
 int64_t product(const Ints& values);
 

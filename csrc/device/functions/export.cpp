@@ -27,7 +27,7 @@ std::pair<std::string, std::vector<std::optional<at::Tensor>>> export_module(con
 }
 
 ForeignProgram::ForeignProgram(const std::string& module, const Tensors& like_results)
-    : results_(types_of(like_results)), executable_(runtime::generic_text(module), results_) {}
+    : results_(types_of(like_results)), executable_(runtime::read_module(module), results_) {}
 
 Tensors ForeignProgram::operator()(const Tensors& operands) const {
   for (const hlo::Type& type : hlo::concat(types_of(operands), results_)) {

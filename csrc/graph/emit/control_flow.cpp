@@ -54,7 +54,7 @@ Slots Emitter::emit_control_flow(const Signature& signature, const Slots& operan
   const ControlFlow& flow = *signature.get<ControlFlow>();
   Slots visible(operands.begin(), operands.begin() + static_cast<int64_t>(signature.visible_operands));
   hlo::Types types = hlo::map_vector(signature.results, [](const auto& result) { return result->type; });
-  auto inside = set_temporarily(in_region_, true);
+  hlo::Override inside(in_region_, true);
   auto iterate = [&](size_t body, const Values& arguments, const Value& iteration) {
     auto fold = [&](const Slot& key) { return Slot{lowering::fold_key(key.value, iteration)}; };
     Slots slots = hlo::map_vector(arguments, [](const Value& value) { return Slot{value}; });

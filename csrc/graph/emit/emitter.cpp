@@ -1,6 +1,7 @@
 #include "graph/emit/emitter.h"
 
 #include <c10/util/Exception.h>
+#include <c10/util/ScopeExit.h>
 
 #include <utility>
 
@@ -19,10 +20,20 @@ using hlo::Values;
 // XLA generates a fusion's code recursively, and overflows its stack on a chain of some thousands of ops.
 constexpr int kLongestFusion = 64;
 
+// People read a module in CUDA's form, which has the fewest conversions. An export may run on any platform.
+hlo::Target target_for(Purpose purpose) {
+  hlo::Target target = purpose == Purpose::Print ? hlo::kCudaPlatform : runtime::target();
+  target.has_64_bit_types =
+      purpose == Purpose::Export || purpose == Purpose::ExportInlined || runtime::has_64_bit_types();
+  if (purpose != Purpose::Run) target.needs_safeguards = false;
+  return target;
+}
+
 // A kernel does, and so does a product that an accelerator leaves to a library. A small one becomes multiplications.
 bool ends_fusions(const Settings& settings, const Signature& signature) {
   auto is_large = [](const Geometry& operand) { return operand.type.numel() >= 1024; };
-  bool in_library = !hlo::for_cpu && signature.has_products && std::ranges::any_of(signature.operands, is_large);
+  bool in_library =
+      hlo::target().is_accelerator && signature.has_products && std::ranges::any_of(signature.operands, is_large);
   return in_library || !kernels_for(settings, signature).empty();
 }
 
@@ -64,7 +75,7 @@ std::string attributes_of(const Signature& signature, const Slots& operands) {
       value = attribute_of(*operands[argument.operands[0]].number);
     }
     bool has_reals = std::holds_alternative<double>(value) || std::holds_alternative<std::vector<double>>(value);
-    bool narrow = signature.narrow_attributes || (hlo::only_32_bits && has_reals);
+    bool narrow = signature.narrow_attributes || (!hlo::target().has_64_bit_types && has_reals);
     if (!std::holds_alternative<std::monostate>(value))
       entries.push_back(quote(argument.name) + " = " + (narrow ? to_narrow_mlir(value) : to_mlir(value)));
     if (argument.kind == Argument::Kind::Tensor && argument.operands[0] < 0) absent.push_back(argument.name);
@@ -122,15 +133,18 @@ Slot as_constant(const Number& number) {
 }
 
 Emitter::Emitter(const Settings& settings, Purpose purpose, const Propagated* propagated)
-    : settings_(settings), purpose_(purpose), propagated_(propagated) {
+    : main(target_for(purpose)), settings_(settings), purpose_(purpose), propagated_(propagated) {
   interface.options.custom = settings.compile_options;
-  hlo::partitioning = purpose == Purpose::Probe || propagated != nullptr;
-  hlo::for_cpu = purpose != Purpose::Print && runtime::device_type() == "CPU";
-  hlo::only_32_bits = purpose != Purpose::Export && purpose != Purpose::ExportInlined && !runtime::has_64_bit_types();
+  main.target.partitioned = purpose == Purpose::Probe || propagated != nullptr;
+}
+
+hlo::Module Emitter::finish(const Values& results, std::vector<std::string> result_attributes) {
+  module_.main = main.finish(results, std::move(result_attributes));
+  return std::move(module_);
 }
 
 // On a CPU all three are float32, and XLA's default on an accelerator is less.
-std::string Emitter::precision_of(const Signature& signature) const {
+std::string_view Emitter::precision_of(const Signature& signature) const {
   if (settings_.matmul_precision != "default") return settings_.matmul_precision == "high" ? "HIGH" : "HIGHEST";
   if (runtime::device_type() == "CPU") return "DEFAULT";
   return signature.allows_tf32 ? "HIGH" : "HIGHEST";
@@ -169,7 +183,7 @@ Slots Emitter::emit_graph(const Graph& graph, Slots inputs, const std::function<
     const Signature& signature = *instruction.signature;
     bool reshards = signature.get<Resharding>() != nullptr;
     path_.back() = i;
-    Function::current().set_location(location_of(instruction));
+    Function::current().location = location_of(instruction);
     lowering::Offset offset = offset_of ? offset_of(i) : instruction.offset;
     Slots operands = gather(graph.operands_of(instruction));
     auto emit = [&](const Slots& slots) {
@@ -181,7 +195,7 @@ Slots Emitter::emit_graph(const Graph& graph, Slots inputs, const std::function<
       return strided;
     };
     bool manual = !reshards && std::ranges::any_of(operands, &Slot::is_manual);
-    auto numbered = set_temporarily(instruction_number_, number_instruction(instruction, operands, offset));
+    hlo::Override numbered(instruction_number_, number_instruction(instruction, operands, offset));
     Slots made = manual ? emit_manually(operands, emit) : emit(operands);
     for (size_t r = 0; r < made.size(); ++r) made[r].value_number = instruction_number_ + r;
     int chain = 0;
@@ -237,7 +251,7 @@ Slots Emitter::emit_op(const Signature& signature, const Slots& operands, std::s
   if (!by_kernel && (verifying || purpose_ == Purpose::ExportInlined)) return emit_definition(signature, operands);
   if (!by_kernel) results = emit_composite(signature, operands);
   if (reports_checks() && (signature.checks || verifying)) {
-    auto repeating = set_temporarily(repeating_, true);
+    hlo::Override repeating(repeating_, true);
     Slots expected = emit_definition(signature, operands);  // Only the ops that the checks need survive.
     for (size_t i = 0; verifying && i < expected.size(); ++i) {
       if (used[i] != 0) verify(signature, i, (*results)[i].value, expected[i].value);
@@ -256,7 +270,7 @@ Slots Emitter::emit_definition(const Signature& signature, const Slots& operands
     return emit_named_call(signature.op, signature, operands);
   }
   const auto* lowering = std::get<const lowering::Lowering*>(signature.definition);
-  if (signature.has_products) hlo::dot_precision = precision_of(signature);
+  if (signature.has_products) hlo::target().precision = precision_of(signature);
   lowering::LoweringCall call = make_call(signature, values_of(operands));
   Slots results;
   for (Value& value : lowering::run(*lowering, call)) results.push_back({std::move(value)});
@@ -285,10 +299,10 @@ Slots Emitter::emit_composite(const Signature& signature, const Slots& operands)
   std::string symbol;
   hlo::Types types;
   {
-    std::string location = Function::current().location();
-    Function body;
-    body.set_location(location);
-    auto inside = set_temporarily(in_composite_, true);
+    const Function& caller = Function::current();
+    Function body(caller.target);
+    body.location = caller.location;
+    hlo::Override inside(in_composite_, true);
     Slots arguments;
     for (size_t i = 0; i < operands.size(); ++i) {
       arguments.push_back(is_constant[i] ? as_constant(*operands[i].number)
@@ -299,13 +313,12 @@ Slots Emitter::emit_composite(const Signature& signature, const Slots& operands)
     Values results = values_of(emit_definition(signature, arguments));
     std::erase_if(results, [](const Value& value) { return !value.defined(); });
     types = types_of(results);
-    symbol = module.add_function(signature.composite, body.finish(results));
+    symbol = module_.add_function(signature.composite, body.finish(results));
   }
-  std::string text =
-      str("stablehlo.composite ", quote(legal_name(signature.composite)), ' ', names(passed),
-          " {composite_attributes = {", attributes_of(signature, operands), "}, decomposition = ", symbol,
-          ", version = ", signature.version, " : i32} : ", function_type(passed, types));
-  return spread(signature, Function::current().emit_text(text, passed, types));
+  std::string attributes = str("name = ", quote(legal_name(signature.composite)), ", composite_attributes = {",
+                               attributes_of(signature, operands), "}, decomposition = ", symbol,
+                               ", version = ", signature.version, " : i32");
+  return spread(signature, Function::current().emit("stablehlo.composite", passed, types, attributes));
 }
 
 std::optional<Value> Emitter::check_flags() const {

@@ -1,8 +1,6 @@
 // Emits the instructions of a graph into the current function, whose arguments and results module.cpp declares.
 #pragma once
 
-#include <c10/util/ScopeExit.h>
-
 #include "graph/emit/module.h"
 
 namespace lazuli::graph {
@@ -52,8 +50,11 @@ class Emitter {
                    const std::function<lowering::Offset(size_t instruction)>& offset_of = {});
   /// The result that reports the checks, if there are any.
   std::optional<hlo::Value> check_flags() const;
+  /// Ends `main`, and hands the module over.
+  hlo::Module finish(const hlo::Values& results, std::vector<std::string> result_attributes = {});
 
-  hlo::Module module;
+  /// The outermost function, into which it emits from the start.
+  hlo::Function main;
   Interface interface;
   /// In a probe, the values whose shardings must be known.
   std::map<Path, hlo::Values> probes;
@@ -67,7 +68,7 @@ class Emitter {
   Slots emit_op(const Signature& signature, const Slots& operands, std::span<const char> used);
   Slots emit_definition(const Signature& signature, const Slots& operands);
   Slots emit_composite(const Signature& signature, const Slots& operands);
-  std::string precision_of(const Signature& signature) const;
+  std::string_view precision_of(const Signature& signature) const;
   bool reports_checks() const { return purpose_ == Purpose::Run && !in_composite_; }
 
   // In kernel_call.cpp.
@@ -93,6 +94,7 @@ class Emitter {
   void probe(const Signature& signature, const Slots& operands, const Slots& results);
   void constrain_as_probed(const Signature& signature, Slots& results) const;
 
+  hlo::Module module_;
   const Settings& settings_;
   Purpose purpose_;
   const Propagated* propagated_;
@@ -107,11 +109,6 @@ class Emitter {
   uint64_t next_value_number_ = 1;
   uint64_t instruction_number_ = 0;  // The value number of the first result of the instruction that is being emitted.
 };
-
-template <typename T>
-auto set_temporarily(T& variable, T value) {
-  return c10::make_scope_exit([&variable, old = std::exchange(variable, value)] { variable = old; });
-}
 
 hlo::Values values_of(const Slots& slots);
 /// Spreads values over a signature's results, some of which may be None.

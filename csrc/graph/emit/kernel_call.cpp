@@ -101,7 +101,7 @@ Slots Emitter::emit_replacement(const Kernel& kernel, const Signature& signature
     Signature renamed = signature;
     renamed.composite = replacement.composite;
     renamed.narrow_attributes = true;
-    auto inside = set_temporarily(in_kernel_, true);
+    hlo::Override inside(in_kernel_, true);
     return emit_composite(renamed, operands);
   }
   if (!replacement.function) {
@@ -109,7 +109,7 @@ Slots Emitter::emit_replacement(const Kernel& kernel, const Signature& signature
     redefined.definition = replacement.definition;
     Slots inputs(operands.begin(), operands.begin() + static_cast<int64_t>(signature.visible_operands));
     for (const Number& number : replacement.constants) inputs.push_back(as_constant(number));
-    auto inside = set_temporarily(in_kernel_, true);
+    hlo::Override inside(in_kernel_, true);
     return emit_definition(redefined, inputs);
   }
 

@@ -104,29 +104,24 @@ Slots emit_main(Emitter& emitter, const Graph& graph, const std::vector<bool>& d
 }
 
 // Shardy propagates nothing through CHLO ops. A probe is never run, so elementwise StableHLO ops can replace them.
-std::string without_chlo(const std::string& module) {
-  constexpr std::string_view kOpaque = "= \"chlo.";
-  std::string text;
-  size_t done = 0;
-  for (size_t at = module.find(kOpaque); at != std::string::npos; at = module.find(kOpaque, at + 1)) {
-    size_t operands = module.find('(', at);
-    if (module.compare(at + kOpaque.size(), 5, "top_k") == 0) continue;
-    bool unary = module[module.find_first_of(",)", operands)] == ')';
-    text.append(module, done, at - done).append(unary ? "= \"stablehlo.negate\"" : "= \"stablehlo.add\"");
-    done = operands;
+void replace_chlo(hlo::Block& block) {
+  for (hlo::Op& op : block.ops) {
+    if (op.name.starts_with("chlo.") && op.name != "chlo.top_k")
+      op.name = op.operands.size() == 1 ? "stablehlo.negate" : "stablehlo.add";
+    for (hlo::Block& region : op.regions) replace_chlo(region);
   }
-  return text.append(module, done);
 }
 
 // Emits the probe, with every op inlined and the values of interest as results, and asks Shardy for their shardings.
 Propagated propagate(const Graph& graph, const std::vector<bool>& dynamic_offsets, const Settings& settings) {
   Emitter emitter(settings, Purpose::Probe);
-  hlo::Function main;
   Slots outputs =
       emit_main(emitter, graph, dynamic_offsets, std::vector<std::optional<size_t>>(graph.inputs.size()), true);
   hlo::Values values = values_of(outputs);
   for (const auto& [path, probed] : emitter.probes) values.insert(values.end(), probed.begin(), probed.end());
-  hlo::Shardings found = runtime::propagate_shardings(without_chlo(emitter.module.finish(main.finish(values))));
+  hlo::Module probe = emitter.finish(values);
+  replace_chlo(probe.main.body);
+  hlo::Shardings found = runtime::propagate_shardings(probe.text());
   found.resize(values.size(), Sharding::unmarked());
 
   Propagated propagated;
@@ -178,7 +173,6 @@ Module emit_to_run(const Graph& graph, const std::vector<bool>& dynamic_offsets,
       aliased_outputs[i].reset();
   }
   Emitter emitter(settings, Purpose::Run, partitioned ? &propagated : nullptr);
-  hlo::Function main;
   hlo::Values results = values_of(emit_main(emitter, graph, dynamic_offsets, aliased_outputs, partitioned));
   if (std::optional<Value> flags = emitter.check_flags()) results.push_back(*flags);
   emitter.interface.results = types_of(results);
@@ -192,22 +186,22 @@ Module emit_to_run(const Graph& graph, const std::vector<bool>& dynamic_offsets,
       attributes.push_back(sharding_attribute(propagated.outputs[i], results[i].rank()));
     }
   }
-  return {emitter.module.finish(main.finish(results, attributes)), std::move(emitter.interface)};
+  return {emitter.finish(results, attributes), std::move(emitter.interface)};
 }
 
 std::string emit_portable(const Graph& graph, std::span<const ArrayPtr> arrays, const std::vector<Type>& types,
                           Purpose purpose) {
   std::shared_ptr<const Settings> current = settings();
   Emitter emitter(*current, purpose);
-  hlo::Function main;
   Slots inputs;
   for (size_t i = 0; i < types.size(); ++i) {
     bool is_constant = graph.inputs[i].kind == Graph::Input::Kind::Number;
     std::string sharding = purpose == Purpose::Print ? graph.inputs[i].sharding->hlo() : "";
     if (!sharding.empty()) sharding = "mhlo.sharding = " + hlo::quote(sharding);
-    inputs.push_back(is_constant ? as_constant(*arrays[i]->number) : Slot{main.add_argument(types[i], sharding)});
+    inputs.push_back(is_constant ? as_constant(*arrays[i]->number)
+                                 : Slot{emitter.main.add_argument(types[i], sharding)});
   }
-  return emitter.module.finish(main.finish(values_of(emitter.emit_graph(graph, inputs))));
+  return emitter.finish(values_of(emitter.emit_graph(graph, inputs))).text();
 }
 
 }  // namespace lazuli::graph

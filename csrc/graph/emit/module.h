@@ -62,7 +62,7 @@ struct Verification {
 };
 
 struct Module {
-  std::string text;
+  hlo::Module stablehlo;
   Interface interface;
 };
 

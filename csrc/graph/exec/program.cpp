@@ -119,7 +119,7 @@ Program::Program(Graph graph, std::vector<bool> dynamic_offsets, Module module)
     : graph(std::move(graph)),
       dynamic_offsets(std::move(dynamic_offsets)),
       interface(std::move(module.interface)),
-      executable(module.text, interface.results, interface.placement, interface.options) {}
+      executable(std::move(module.stablehlo), interface.results, interface.placement, interface.options) {}
 
 std::vector<runtime::BufferPtr> Program::arguments(const Trace& trace) const {
   std::vector<runtime::BufferPtr> buffers;

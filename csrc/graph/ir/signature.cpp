@@ -1,25 +1,19 @@
 #include "graph/ir/signature.h"
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <span>
-#include <sstream>
 
 namespace lazuli::graph {
 namespace {
 
 // Ops that only change a value's shape or dtype do not count.
-bool is_compound(const std::string& text) {
-  int operations = 0;
-  std::istringstream lines(text);
-  for (std::string line; std::getline(lines, line);) {
-    auto mentions = [&](const char* op) { return line.find(op) != std::string::npos; };
-    if (line.starts_with("  %") &&
-        std::ranges::none_of(std::array{".constant", ".broadcast_in_dim", ".convert", ".reshape"}, mentions)) {
-      ++operations;
-    }
-  }
-  return operations > 1;
+bool is_compound(const hlo::Block& body) {
+  constexpr std::array kFree{"stablehlo.constant", "stablehlo.broadcast_in_dim", "stablehlo.convert",
+                             "stablehlo.reshape"};
+  return std::ranges::count_if(body.ops, [&](const hlo::Op& op) { return std::ranges::count(kFree, op.name) == 0; }) >
+         1;
 }
 
 struct AttributePrinter {
@@ -104,7 +98,7 @@ lowering::LoweringCall make_call(const Signature& signature, const hlo::Values& 
 }
 
 void define_by_lowering(Signature& signature, const lowering::Lowering& lowering) {
-  hlo::Function function;
+  hlo::Function function(hlo::kCpuPlatform);  // What is asked here is the same on any.
   hlo::Values operands;
   for (const Geometry& operand : signature.operands) operands.push_back(function.add_argument(operand.type));
   lowering::LoweringCall call = make_call(signature, operands);
@@ -121,11 +115,10 @@ void define_by_lowering(Signature& signature, const lowering::Lowering& lowering
     signature.forwarded.push_back(same == operands.end() ? -1 : static_cast<int>(same - operands.begin()));
   }
   std::erase_if(results, [](const hlo::Value& value) { return !value.defined(); });
-  std::string text = function.finish(results);
-  signature.compound = is_compound(text);
-  signature.opaque = text.find("= \"chlo.") != std::string::npos;
-  signature.has_products = text.find("stablehlo.dot_general") != std::string::npos ||
-                           text.find("stablehlo.convolution") != std::string::npos;
+  hlo::Block body = function.finish(results).body;
+  signature.compound = is_compound(body);
+  signature.opaque = body.has("chlo.");
+  signature.has_products = body.has("stablehlo.dot_general") || body.has("stablehlo.convolution");
 }
 
 }  // namespace lazuli::graph

@@ -95,8 +95,8 @@ Case scaled_down(Case call) {
 }
 
 // A program that returns whether both passes agree with their decompositions on random data.
-std::string self_test(const Case& call) {
-  Function main;
+Module self_test(const Case& call) {
+  Function main(runtime::target());
   uint64_t seed = 0;
   auto random = [&](DType dtype, const Ints& shape) {
     return convert(4 * random_uniform(constant(DType::U64, ++seed << 32), {DType::F32, shape}) - 2, dtype);
@@ -141,7 +141,9 @@ std::string self_test(const Case& call) {
                       Attribute(int64_t{0})};
   second.results = {query.type(), key.type(), value.type(), std::nullopt};
   compare("lazuli::scaled_dot_product_attention_backward", call.lowerings().backward, second);
-  return Module().finish(main.finish({agrees}));
+  Module module;
+  module.main = main.finish({agrees});
+  return module;
 }
 
 // Whether cuDNN has a kernel depends on its version and on the GPU, so a failure to compile is an answer too.

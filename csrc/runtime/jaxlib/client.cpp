@@ -174,6 +174,13 @@ void start() {
 bool started() { return the_config != nullptr; }
 bool has_64_bit_types() { return !started() || the_config.load()->has_64_bit_types; }
 
+hlo::Target target() {
+  hlo::Target target = device_type() == "CPU" ? hlo::kCpuPlatform : hlo::kCudaPlatform;
+  target.needs_safeguards = device_type() == "CPU";
+  target.has_64_bit_types = has_64_bit_types();
+  return target;
+}
+
 void start_client() {
   if (the_client == nullptr) with_python("start", [] { client(); });
 }

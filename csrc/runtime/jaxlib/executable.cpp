@@ -6,19 +6,19 @@
 #include "config/settings.h"
 #include "runtime/cpu/block_cache.h"
 #include "runtime/cpu/host.h"
-#include "runtime/cpu/safeguards.h"
 #include "runtime/disk_cache.h"
 #include "runtime/free_list.h"
 #include "runtime/jaxlib/client.h"
+#include "stablehlo/safeguards.h"
 
 namespace lazuli::runtime {
 namespace {
 
-CompileOptions cpu_options(const std::string& stablehlo, const Placement& placement) {
+CompileOptions cpu_options(const hlo::Module& module, const Placement& placement) {
   // This pass would drop the barriers that keep recomputation apart from the forward pass.
   std::string disabled = "cse_barrier_expander";
   // This one compiles a small loop as a single function, which can hold no barrier. XLA's own loops have none.
-  if (stablehlo.find("stablehlo.while") != std::string::npos) disabled += ",small-while-loop-hoisting";
+  if (module.has("stablehlo.while")) disabled += ",small-while-loop-hoisting";
   CompileOptions options;
   if (placement.partitioned) {  // By default, all of FSDP's weights and gradients would be whole at once.
     disabled += ",cpu-all-reduce-combiner";
@@ -45,11 +45,11 @@ CompileOptions cuda_options(const Placement& placement, bool deterministic) {
   return options;
 }
 
-py::list compile_options(const Client& c, const std::string& stablehlo, const Placement& placement,
+py::list compile_options(const Client& c, const hlo::Module& module, const Placement& placement,
                          const Executable::Options& given) {
   CompileOptions options = given.custom;                 // An insertion keeps what is there.
   options.emplace("xla_allow_excess_precision", false);  // Round each bf16 result, as eager does.
-  if (c.config.platform == "CPU") options.merge(cpu_options(stablehlo, placement));
+  if (c.config.platform == "CPU") options.merge(cpu_options(module, placement));
   if (c.config.platform == "CUDA") options.merge(cuda_options(placement, given.deterministic));
   return py::cast(options).attr("items")();
 }
@@ -109,10 +109,8 @@ std::optional<py::object> attempt(Function function) {
 }
 
 std::pair<py::object, Executable::Origin> load_or_compile(const Client& c, const std::string& stablehlo,
-                                                          const Placement& placement,
-                                                          const Executable::Options& given) {
+                                                          const Placement& placement, const py::list& overrides) {
   using enum Executable::Origin;
-  py::list overrides = compile_options(c, stablehlo, placement, given);
   py::object options = options_for(c, placement, overrides);
   py::object devices = c.xla.attr("DeviceList")(py::tuple(devices_of(c, placement)));
   std::optional<DiskCache> cache;
@@ -149,17 +147,18 @@ struct Executable::State {
   std::optional<size_t> digest;
 };
 
-Executable::Executable(const std::string& stablehlo, const std::vector<hlo::Type>& results, const Placement& placement,
+Executable::Executable(hlo::Module module, const std::vector<hlo::Type>& results, const Placement& placement,
                        const Options& options) {
   start_client();
-  std::string module = [&] {
+  std::string stablehlo = [&] {
     WithoutGil released;
-    return device_type() == "CPU" ? with_cpu_safeguards(stablehlo) : stablehlo;
+    add_safeguards(module);
+    return module.text();
   }();
   state_ = with_python("compile a graph", [&] {
     const Client& c = client();
     if (c.config.platform == "CPU") check_room_to_compile(std::ssize(stablehlo));
-    auto [loaded, origin] = load_or_compile(c, module, placement, options);
+    auto [loaded, origin] = load_or_compile(c, stablehlo, placement, compile_options(c, module, placement, options));
 
     py::list handlers;
     py::dict unchecked = jaxlib_is_at_least(0, 11) ? py::dict() : py::dict("_skip_checks"_a = true);

@@ -1,5 +1,6 @@
 // Work on StableHLO modules that needs no client.
 #include "runtime/jaxlib/client.h"
+#include "stablehlo/movement.h"
 
 namespace lazuli::runtime {
 namespace {
@@ -19,6 +20,57 @@ py::object parse(const std::string& stablehlo) {
   }
   return ir.attr("Module").attr("parse")(stablehlo, context);
 }
+
+// Turns the regions of one of MLIR's functions into ours.
+class Reader {
+ public:
+  explicit Reader(bool needs_safeguards) : needs_safeguards_(needs_safeguards) {}
+
+  hlo::Block block_of(py::handle region) {
+    py::object theirs = region.attr("blocks")[py::int_(0)];
+    hlo::Block block{.arguments = values_of(theirs.attr("arguments"))};
+    for (py::handle op : theirs.attr("operations")) block.ops.push_back(op_of(op.attr("operation")));
+    block.results = std::move(block.ops.back().operands);
+    block.terminator = std::move(block.ops.back().name);
+    block.ops.pop_back();
+    return block;
+  }
+
+ private:
+  hlo::Op op_of(const py::object& theirs) {
+    hlo::Op op{theirs.attr("name").cast<std::string>(), values_of(theirs.attr("operands")),
+               values_of(theirs.attr("results"))};
+    py::object attributes = theirs.attr("attributes");
+    op.attributes = hlo::join(hlo::range(0, static_cast<int64_t>(py::len(attributes))), [&](int64_t i) {
+      py::object entry = attributes[py::int_(i)];
+      return hlo::quote(entry.attr("name").cast<std::string>()) + " = " + std::string(py::str(entry.attr("attr")));
+    });
+    for (py::handle region : theirs.attr("regions")) op.regions.push_back(block_of(region));
+    if (op.name == "stablehlo.dot_general") {
+      py::object numbers =
+          jaxlib("mlir.dialects.stablehlo").attr("DotDimensionNumbers")(attributes["dot_dimension_numbers"]);
+      op.terms =
+          hlo::product(hlo::pick(op.operands[0].shape(), numbers.attr("lhs_contracting_dimensions").cast<hlo::Ints>()));
+    }
+    op.needs_safeguards = needs_safeguards_;
+    return op;
+  }
+
+  hlo::Values values_of(py::handle theirs) {
+    return hlo::map_vector(py::list(py::reinterpret_borrow<py::object>(theirs)), [&](py::handle value) {
+      py::object type = value.attr("type");
+      std::optional<hlo::DType> dtype = py::hasattr(type, "shape")
+                                            ? hlo::dtype_in_mlir(std::string(py::str(type.attr("element_type"))))
+                                            : std::nullopt;
+      if (!dtype) throw Error("expected a module of PyTorch's tensor types, but it has " + std::string(py::str(type)));
+      return hlo::Value(ids_.attr("setdefault")(value, ids_.size()).cast<int>(),
+                        {*dtype, type.attr("shape").cast<hlo::Ints>()});
+    });
+  }
+
+  bool needs_safeguards_;
+  py::dict ids_;
+};
 
 void run_passes(const py::object& module, const std::string& passes) {
   jaxlib("mlir.passmanager")
@@ -42,9 +94,20 @@ std::string portable_text(const std::string& stablehlo) {
   });
 }
 
-std::string generic_text(const std::string& stablehlo) {
+hlo::Module read_module(const std::string& stablehlo) {
+  bool needs_safeguards = target().needs_safeguards;
   return with_python("read a module", [&] {
-    return parse(stablehlo).attr("operation").attr("get_asm")("print_generic_op_form"_a = true).cast<std::string>();
+    py::object parsed = parse(stablehlo);
+    py::object body = parsed.attr("body");
+    hlo::Module module;
+    for (py::handle each : body.attr("operations")) {
+      py::object function = each.attr("operation");
+      hlo::Func read{.body = Reader(needs_safeguards).block_of(function.attr("regions")[py::int_(0)])};
+      auto name = function.attr("attributes")["sym_name"].attr("value").cast<std::string>();
+      read.symbol = '@' + hlo::quote(name);
+      (name == "main" ? module.main : module.functions.emplace_back()) = std::move(read);
+    }
+    return module;
   });
 }
 

@@ -1,5 +1,5 @@
-// XLA's CPU compiler changes values in four ways that no option turns off. This pass over a module prevents them. It
-// works on the text, just before the compile, so that exports get it too and printed graphs stay plain.
+// XLA's compilers change values in four ways that no option turns off. This pass prevents them. It runs just before
+// the compile, so that exports get it too and printed graphs stay plain.
 //
 // - LLVM contracts a multiply and an add into an FMA, and may do so for one use of a product and not for another.
 // - The algebraic simplifier rewrites pairs of ops, such as `log(exp(x))` and `x * mask`, and so drops NaN and inf.
@@ -11,12 +11,10 @@
 // that is no constant. Against the fourth, the update goes through a barrier.
 #pragma once
 
-#include <string>
-#include <string_view>
+#include "stablehlo/module.h"
 
-namespace lazuli::runtime {
+namespace lazuli::hlo {
 
-/// `module` has one op to a line, indented by its depth, as our builder and MLIR's generic form print it.
-std::string with_cpu_safeguards(std::string_view module);
+void add_safeguards(Module& module);
 
-}  // namespace lazuli::runtime
+}  // namespace lazuli::hlo
