@@ -29,6 +29,7 @@ function(ask_python variable expression)
 endfunction()
 ask_python(TORCH_DIR "package('torch').folder")
 ask_python(TORCH_VERSION "package('torch').version")
+ask_python(JAXLIB_VERSION "package('jaxlib').version")
 ask_python(JAXLIB_DIR "package('jaxlib').folder")
 
 option(CMAKE_UNITY_BUILD "Compile each folder as one file, which reads PyTorch's headers once" ON)
@@ -77,9 +78,10 @@ endif()
 add_library(example_kernel MODULE EXCLUDE_FROM_ALL examples/rms_norm_kernel.cpp)
 target_include_directories(example_kernel SYSTEM PRIVATE ${JAXLIB_DIR}/include)
 
-# The package compares this with the torch that it finds, before it loads the extension.
+# The package compares these with the torch and the jaxlib that it finds, before it uses them.
 ask_python(VERSION "version()")
-file(CONFIGURE OUTPUT _built_for.py CONTENT "TORCH_VERSION = \"${TORCH_VERSION}\"\nVERSION = \"${VERSION}\"\n")
+file(CONFIGURE OUTPUT _built_for.py CONTENT
+  "TORCH_VERSION = \"${TORCH_VERSION}\"\nJAXLIB_VERSION = \"${JAXLIB_VERSION}\"\nVERSION = \"${VERSION}\"\n")
 install(TARGETS _XLAC LIBRARY DESTINATION torch_xla)
 install(FILES ${CMAKE_BINARY_DIR}/_built_for.py DESTINATION torch_xla)
 if(SKBUILD)

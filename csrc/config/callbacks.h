@@ -31,7 +31,9 @@ struct ClientConfig {
   bool block_cache = true;
   /// For a platform other than the CPU: its library, and the Python module that registers FFI handlers with it, if any.
   std::string plugin_path, plugin_extension;
-  bool has_64_bit_types = true;
+  /// Changes with that library, and with the libraries and the driver that it uses.
+  std::string plugin_identity;
+  bool has_64_bit_types = true, needs_safeguards = true;
   std::map<std::string, std::variant<bool, int64_t, double, std::string, std::vector<int64_t>>> plugin_options;
   /// This process's place in its job. The rest matters only if `size` is above 1.
   int64_t rank = 0, size = 1, timeout_seconds = 0;

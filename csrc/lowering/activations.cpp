@@ -5,8 +5,6 @@ namespace lazuli::lowering {
 namespace {
 
 constexpr double kSqrtHalf = std::numbers::sqrt2 / 2;
-constexpr double kSqrt2OverPi = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
-constexpr double kGeluCubic = 0.044715;
 
 // The tanh form's `(1 + tanh(u)) / 2` is `sigmoid(2u)`. XLA's tanh saturates early, which would cut off the tails.
 Value gelu_logit(V x) { return 2 * kSqrt2OverPi * (x + kGeluCubic * x * x * x); }

@@ -29,8 +29,17 @@ Value sum_heads(V grad, V x) {
   return sum(reshape(grad, groups), {2});
 }
 
-Softmax attend(V query, V key, const OptionalValue& mask, bool is_causal, double scale) {
+struct Attended {
+  Value weights, logsumexp;
+};
+
+Attended attend(V query, V key, const OptionalValue& mask, bool is_causal, double scale) {
+  // Safeguards would make a GPU store the weights twice. Only an inexact scaling needs one: if that were contracted,
+  // a row's greatest score would not cancel.
+  int exponent = 0;
+  Override inner(target().needs_safeguards, target().needs_safeguards && std::frexp(scale, &exponent) != 0.5);
   Value scores = contract(query, kColumns, key, kColumns) * scale;
+  target().needs_safeguards = false;
   Value never = lowest(scores.dtype());
   // Eager turns a boolean mask into an additive one, so NaN in a masked score still propagates.
   if (mask) scores = scores + (mask->dtype() == DType::Bool ? where(*mask, 0, never) : convert(*mask, scores.dtype()));
@@ -38,22 +47,22 @@ Softmax attend(V query, V key, const OptionalValue& mask, bool is_causal, double
     Type pairs{DType::I32, {query.size(kRows), key.size(kRows)}};
     scores = where(iota(pairs, 1) <= iota(pairs, 0), scores, never);
   }
-  return Softmax::safe(scores, {kColumns});
+  Softmax softmax = Softmax::safe(scores, {kColumns});
+  return {softmax.probabilities(), softmax.logsumexp()};
 }
 
 Value dropout(V x, V probability, V seed) {
-  Value keep = random_uniform(bitcast(seed, DType::U64), {DType::F32, x.shape()}) >= convert(probability, DType::F32);
+  Value keep = dropout_uniform(bitcast(seed, DType::U64), {DType::F32, x.shape()}) >= convert(probability, DType::F32);
   return where(keep, x * (1 / (1 - convert(probability, x.dtype()))), 0);
 }
 
 LOWER("lazuli::scaled_dot_product_attention",
       [](V query, V key, V value, const OptionalValue& mask, bool is_causal, double scale, V dropout_p, V seed) {
         constexpr size_t kDropoutArgument = 6;
-        Softmax softmax = attend(query, repeat_heads(key, query), mask, is_causal, scale);
-        Value weights = softmax.probabilities();
+        auto [weights, logsumexp] = attend(query, repeat_heads(key, query), mask, is_causal, scale);
         if (!is_constant(kDropoutArgument)) weights = dropout(weights, dropout_p, seed);
         return Values{contract(weights, kColumns, repeat_heads(value, query), kRows),
-                      reshape(softmax.logsumexp(), result_type(1).shape)};
+                      reshape(logsumexp, result_type(1).shape)};
       });
 
 // Recomputes the softmax and ignores `logsumexp`, in which a row masked by the least finite number has lost its sum.
@@ -63,7 +72,7 @@ LOWER("lazuli::scaled_dot_product_attention_backward",
         constexpr size_t kDropoutArgument = 10;
         auto drop = [&](V x) { return is_constant(kDropoutArgument) ? x : dropout(x, dropout_p, seed); };
         Value keys = repeat_heads(key, query);
-        Value weights = attend(query, keys, mask, is_causal, scale).probabilities();
+        Value weights = attend(query, keys, mask, is_causal, scale).weights;
         Value grad_weights = drop(contract(grad, kColumns, repeat_heads(value, query), kColumns));
         Value grad_scores = softmax_backward(grad_weights, weights, {kColumns});
         Value grad_mask;

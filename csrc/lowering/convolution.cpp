@@ -70,6 +70,15 @@ class ConvolutionOps {
 
   Value image(V features, const Type& type) const {
     Ints window = trailing(kernel_.shape(), std::ssize(ones_));
+    // XLA would give cuDNN a forward convolution, with a transposed copy of the weight.
+    bool is_pointwise = window == ones_ && stride_ == ones_ && padding_ == Ints(ones_.size(), 0) && groups_ == 1;
+    if (target().has_cudnn && is_pointwise && is_floating(type.dtype) &&
+        trailing(features.shape(), std::ssize(ones_)) == trailing(type.shape, std::ssize(ones_))) {
+      Ints order = channels_last_order(type.rank());
+      Value matrix = reshape(convert(kernel_, features.dtype()), {kernel_.size(0), kernel_.size(1)});
+      return transpose(dot_general(transpose(features, order), matrix, {{type.rank() - 1}}, {{0}}, type.dtype),
+                       inverse_permutation(order));
+    }
     int64_t per_group = kernel_.size(0) / groups_;
     Value swapped = transpose(reshape(kernel_, concat({groups_, per_group, kernel_.size(1)}, window)),
                               concat({0, 2, 1}, range(3, kernel_.rank() + 1)));

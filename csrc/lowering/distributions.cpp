@@ -100,7 +100,9 @@ Value integers_between(Value low, Value high) {
   low = convert(low, DType::I64);
   high = convert(high, DType::I64);
   check(low < high, "expected 'from' to be less than 'to'");
-  if (DType dtype = result_type().dtype; !is_floating(dtype) && dtype != DType::U64) {
+  // Any range fits the widest type, and some versions of XLA would turn its test into `high <= greatest + 1`.
+  DType dtype = result_type().dtype;
+  if (!is_floating(dtype) && dtype != DType::U64 && target().emitted(dtype) != target().emitted(DType::I64)) {
     check((low >= convert(lowest(dtype), DType::I64)) & (high - 1 <= greatest_integer()),
           str("the range is out of bounds for ", numpy_name(dtype)));
   }
@@ -136,7 +138,7 @@ Value masked_and_scaled(Value x, V mask, V scale) {
 LOWER("native_dropout", [](V x, Value p, std::optional<bool> train) {
   if (train == false) return Values{x, full(result_type(1), true)};
   p = parameter(p);
-  Value keep = random_uniform(random_key(), draw_type()) >= p;
+  Value keep = dropout_uniform(random_key(), draw_type()) >= p;
   return Values{masked_and_scaled(x, keep, 1 / (1 - p)), keep};
 });
 LOWER("native_dropout_backward", masked_and_scaled);

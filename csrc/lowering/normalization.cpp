@@ -1,5 +1,7 @@
 // Layer, group, batch, RMS and weight normalization. They differ in the dimensions that the statistics reduce and in
 // those that the affine parameters span. Statistics keep their reduced dimensions until they are returned.
+#include <algorithm>
+
 #include "lowering/numerics.h"
 
 namespace lazuli::lowering {
@@ -10,9 +12,36 @@ using Parameter = const OptionalValue&;
 struct Moments {
   Value mean, variance;
 
-  static Moments of(V x, const Ints& dims) {
+  static Moments of(V x, const Ints& dims, bool of_rows = false) {
+    if (target().reads_norms_once && x.numel() > 0 && count(x, dims) > 1)
+      return of_rows ? by_welford(x, dims) : around_a_sample(x, dims);
     Value centre = lowering::mean(x, dims, true);
     return {centre, lowering::mean(square(x - centre), dims, true)};
+  }
+
+  // Merges the means, the sums of squared deviations and the counts of two parts. XLA fuses the ops before such a
+  // reduction into it only if that is along rows.
+  static Moments by_welford(V x, const Ints& dims) {
+    auto merge = [](const Values& a, const Values& b) {
+      Value total = a[2] + b[2];
+      Value share = b[2] / binary("stablehlo.maximum", total, 1);
+      Value gap = b[0] - a[0];
+      return Values{a[0] + gap * share, a[1] + b[1] + gap * (a[2] * share) * gap, total};
+    };
+    Value zero = constant(x.dtype(), 0);
+    Values merged = reduce({x, full(x.type(), 0), full(x.type(), 1)}, {zero, zero, zero}, dims, merge, true);
+    return {merged[0], divide(merged[1], count(x, dims))};
+  }
+
+  // Two sums in one pass, around the mean of a sixteenth of the elements. Whatever the data, that is within four
+  // standard deviations of the whole mean, so the subtraction cancels at most four bits.
+  static Moments around_a_sample(V x, const Ints& dims) {
+    constexpr int64_t kParts = 16;
+    int64_t longest = std::ranges::max(dims, {}, [&](int64_t dim) { return x.size(dim); });
+    Value guess = lowering::mean(slice(x, longest, 0, (x.size(longest) + kParts - 1) / kParts), dims, true);
+    Value offsets = x - guess;
+    Value offset = lowering::mean(offsets, dims, true);
+    return {guess + offset, max(lowering::mean(square(offsets), dims, true) - square(offset), 0)};
   }
 };
 
@@ -37,7 +66,7 @@ Values gradients(V grad_input, V grad, V normal, const Ints& dims) {
 
 LOWER("native_layer_norm", [](V input, const Ints& shape, Parameter weight, Parameter bias, double eps) {
   Value x = widen(input);
-  auto [centre, variance] = Moments::of(x, trailing_dims(x, shape));
+  auto [centre, variance] = Moments::of(x, trailing_dims(x, shape), true);
   Value rstd = rsqrt(variance + eps);
   // Eager gives 0 as the mean of an empty row.
   Value reported = x.numel() == 0 ? full(centre.type(), 0) : centre;

@@ -9,6 +9,10 @@
 
 namespace lazuli::lowering {
 
+/// Of GELU.
+inline constexpr double kSqrt2OverPi = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+inline constexpr double kGeluCubic = 0.044715;
+
 /// Type promotion: `x` rounded to the result's dtype, then converted to that dtype's opmath type.
 inline Value promote(V x) { return widen(convert(x, result_type().dtype)); }
 /// `x` converted straight to the opmath type of the result's dtype.

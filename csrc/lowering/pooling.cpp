@@ -134,19 +134,20 @@ template <int N>
 Values fractional_max_pool(V x, const Ints& kernel, const Ints& outputs, V samples) {
   Ints rows = as_rows(x.shape(), N);
   Ints shape = concat(concat({rows[0]}, outputs), kernel);
-  Value index = constant(DType::I64, 0);
+  DType dtype = index_dtype(x.numel());
+  auto along_dim = [&](int64_t dim) { return iota({dtype, shape}, dim); };
+  Value index = constant(dtype, 0);
   for (int64_t i = 0; i < N; ++i) {
     int64_t size = x.size(i - N);
     int64_t column = N == 2 ? 1 - i : i;
     Value shift = reshape(slice(flatten(widen(samples)), 0, column, rows[0] * N, N), concat({rows[0]}, Ints(2 * N, 1)));
     Value step = constant(shift.dtype(), (size - kernel[i]) / std::max(outputs[i] - 1.0, 1.0));
-    Value window = positions(shape, 1 + i);
-    Value start =
-        convert((convert(window, shift.dtype()) + shift) * step, DType::I64) - convert(shift * step, DType::I64);
-    index = index * size + where(window == outputs[i] - 1, size - kernel[i], start) + positions(shape, 1 + N + i);
+    Value window = along_dim(1 + i);
+    Value start = convert((convert(window, shift.dtype()) + shift) * step, dtype) - convert(shift * step, dtype);
+    index = index * size + where(window == outputs[i] - 1, size - kernel[i], start) + along_dim(1 + N + i);
   }
   check_range(index, 0, rows[1]);
-  Values all{gather(reshape(widen(x), rows), {0, 1}, {positions(shape, 0), index}), index};
+  Values all{gather(reshape(widen(x), rows), {0, 1}, {along_dim(0), index}), index};
   Values best = reduce(all, argmax_identity(all), range(1 + N, 1 + 2 * N), argmax_reducer);
   return {reshape(best[0], result_type().shape), reshape(best[1], result_type().shape)};
 }
@@ -160,7 +161,8 @@ Value unpool(V values, V indices, const Combine& combine) {
   };
   Value updates = flat(widen(values));
   Value zeros = flat(full({updates.dtype(), result_type().shape}, 0));
-  return reshape(put_along(zeros, dim, flat(indices), updates, combine), result_type().shape);
+  Value index = flat(convert(indices, index_dtype(zeros.size(dim))));
+  return reshape(put_along(zeros, dim, index, updates, combine), result_type().shape);
 }
 
 template <int N>

@@ -12,37 +12,48 @@ Value mix_32(Value z) {
   return z ^ (z >> 16);
 }
 
-// `state` is the key plus a multiple of the increment. In 32 bits the states of different keys would soon overlap, so
-// the key goes in twice.
-Value bits_of(Value state, V key) {
-  if (!target().has_64_bit_types) return mix_32(mix_32(state) ^ key);
+bool has_32_bits(V x) { return target().emitted(x.dtype()) == DType::U32; }
+
+// `state` is a key plus a multiple of the increment. In 32 bits the states of different keys would soon overlap, so
+// more of the key goes in.
+Value bits_of(Value state, V salt) {
+  if (has_32_bits(state)) return mix_32(mix_32(state) ^ salt);
   state = (state ^ (state >> 30)) * 0xBF58476D1CE4E5B9;
   state = (state ^ (state >> 27)) * 0x94D049BB133111EB;
   return state ^ (state >> 31);
 }
 
-}  // namespace
-
-Value random_bits(V key, const Ints& shape) {
+Value states(V key, const Ints& shape) {
   Value state = broadcast_to(key + kRandomIncrement, shape);
   uint64_t stride = 1;
   for (int64_t dim = std::ssize(shape) - 1; dim >= 0; --dim) {
     state = state + iota(state.type(), dim) * (stride * kRandomIncrement);
     stride *= shape[dim];
   }
-  return bits_of(state, key);
+  return state;
 }
+
+Value to_uniform(V bits, DType dtype) {
+  int digits = target().emitted(dtype) == DType::F64 ? 53 : 24;
+  Value top = convert(bits >> ((has_32_bits(bits) ? 32 : 64) - digits), digits > 32 ? DType::I64 : DType::I32);
+  return convert(top, dtype) * std::ldexp(1.0, -digits);
+}
+
+}  // namespace
+
+Value random_bits(V key, const Ints& shape) { return bits_of(states(key, shape), key); }
 
 Value fold_key(V key, V n) {
   Value bits = bitcast(key, DType::U64);
   return bitcast(bits_of(bits + convert(n + 1, DType::U64) * kRandomIncrement, bits), DType::I64);
 }
 
-Value random_uniform(V key, const Type& type) {
-  int digits = target().emitted(type.dtype) == DType::F64 ? 53 : 24;
-  int width = target().has_64_bit_types ? 64 : 32;
-  Value top = convert(random_bits(key, type.shape) >> (width - digits), digits > 32 ? DType::I64 : DType::I32);
-  return convert(top, type.dtype) * std::ldexp(1.0, -digits);
+Value random_uniform(V key, const Type& type) { return to_uniform(random_bits(key, type.shape), type.dtype); }
+
+Value dropout_uniform(V key, const Type& type) {
+  if (!target().is_accelerator || has_32_bits(key) || type.numel() > UINT32_MAX) return random_uniform(key, type);
+  Value bits = bits_of(states(convert(key, DType::U32), type.shape), convert(key >> 32, DType::U32));
+  return convert(to_uniform(bits, DType::F32), type.dtype);
 }
 
 }  // namespace lazuli::lowering

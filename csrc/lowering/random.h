@@ -12,5 +12,7 @@ Value random_bits(V key, const Ints& shape);
 Value fold_key(V key, V n);
 /// Uniform in [0, 1): the top 24 bits for float32, the top 53 for float64.
 Value random_uniform(V key, const Type& type);
+/// The same on the CPU platform. An accelerator emulates 64-bit arithmetic, so its masks come from the 32-bit hash.
+Value dropout_uniform(V key, const Type& type);
 
 }  // namespace lazuli::lowering

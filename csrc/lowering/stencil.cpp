@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "lowering/indexing.h"
+#include "lowering/numerics.h"
 
 namespace lazuli::lowering {
 namespace {
@@ -53,7 +54,7 @@ Value read(V x, int64_t dim, Ints sources, V fill) {
     return reshape(broadcast_to(column, replace_at(column.shape(), dim + 1, count / size)),
                    replace_at(x.shape(), dim, count));
   }
-  Value index = constant({DType::I64, {count}}, {sources.begin(), sources.end()});
+  Value index = constant({index_dtype(x.size(dim) + 1), {count}}, {sources.begin(), sources.end()});
   Value taken = take_slices(x, dim, index);
   if (std::ranges::count(sources, kAbsent) == 0) return taken;
   return where(broadcast_in_dim(index != kAbsent, taken.shape(), {dim}), taken, fill);

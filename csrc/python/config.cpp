@@ -22,6 +22,8 @@ ClientConfig to_client_config(const py::object& given) {
   copy("block_cache", config.block_cache);
   copy("plugin_path", config.plugin_path);
   copy("plugin_extension", config.plugin_extension);
+  copy("plugin_identity", config.plugin_identity);
+  copy("needs_safeguards", config.needs_safeguards);
   copy("has_64_bit_types", config.has_64_bit_types);
   copy("plugin_options", config.plugin_options);
   copy("rank", config.rank);
@@ -151,6 +153,7 @@ void bind_config(py::module_& m) {
       .def_readwrite("disk_cache_folder", &Settings::disk_cache_folder)
       .def_readwrite("disk_cache_read_only", &Settings::disk_cache_read_only)
       .def_readwrite("disk_cache_bytes", &Settings::disk_cache_bytes);
+  m.def("cuda_compile_options", [] { return runtime::cuda_options(); });
   m.def("settings", [] { return *settings(); });
   m.def("change_settings", [](const py::kwargs& changes) {
     change_settings([&](Settings& edited) {

@@ -133,7 +133,7 @@ void bind_functions(py::module_& m) {
       .def(py::init<const std::string&, const Tensors&>())
       .def("__call__", &ForeignProgram::operator());
   m.def("portable_bytecode", [](const std::string& text) { return py::bytes(runtime::portable_bytecode(text)); });
-  m.def("pretty_text", runtime::pretty_text);
+  m.def("pretty_text", [](const std::string& stablehlo) { return runtime::pretty_text(stablehlo); });
   m.def("same_content", [](const at::Tensor& a, const at::Tensor& b) {
     return a.is_xla() && b.is_xla() && (a.numel() == 0 || read_storage(a) == read_storage(b));
   });

@@ -26,6 +26,7 @@ py::object call_python(const Function& function, const KernelCall& call) {
       attributes[py::str(formal.name())] = to_python(formal, copy);
     }
   }
+  if (!call.needs_result.empty()) attributes["needs_result"] = call.needs_result;
   return function->get()(*operands, **attributes);
 }
 
@@ -97,7 +98,9 @@ graph::Replacement record_kernel(const std::string& name, const Function& functi
   Tensors returned;
   {
     py::gil_scoped_acquire gil;
-    collect_tensors(name, call_python(function, {*signature.aten->schema, arguments, {}}), returned);
+    KernelCall call(*signature.aten->schema, arguments, {});
+    call.needs_result = signature.needs_result;
+    collect_tensors(name, call_python(function, call), returned);
   }
   Tensors results = hlo::map_vector(signature.results, [](const std::optional<Geometry>& result) {
     return result ? make_empty(result->type.shape, result->strides, scalar_type_of(result->type.dtype)) : at::Tensor();

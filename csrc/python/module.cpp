@@ -5,6 +5,7 @@
 #include "device/tensor/generator.h"
 #include "graph/diagnostics/explain.h"
 #include "graph/diagnostics/metrics.h"
+#include "graph/emit/channels_last.h"
 #include "graph/exec/executor.h"
 #include "graph/exec/program.h"
 #include "python/bindings.h"
@@ -123,10 +124,13 @@ void bind_text(py::module_& m) {
   m.def("stablehlo_text", [](Which tensors) { return runtime::pretty_text(Printable(tensors).stablehlo()); });
   m.def("pending_module", [] {  // As it would be compiled.
     Printable pending(std::nullopt);
-    const graph::Graph& graph = pending.trace.graph;
+    graph::Graph& graph = pending.trace.graph;
+    std::set<hlo::Ints> reordered = runtime::target().has_cudnn ? channels_last_shapes(graph) : std::set<hlo::Ints>();
+    for (size_t i = 0; const hlo::Type& type : graph.input_types())
+      graph.inputs[i++].channels_last = reordered.contains(type.shape);
     hlo::Module module = emit_to_run(graph, std::vector<bool>(graph.instructions.size()), *settings(), false).stablehlo;
     add_safeguards(module);
-    return runtime::pretty_text(module.text());
+    return runtime::pretty_text(module.text(), true);
   });
   m.def("stablehlo_bytecode", [](Which tensors) {
     return py::bytes(

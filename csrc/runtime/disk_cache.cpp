@@ -33,8 +33,7 @@ bool is_entry(std::string_view name) {
 }
 
 bool is_trusted(const struct stat& file) {
-  return S_ISREG(file.st_mode) && (file.st_uid == geteuid() || file.st_uid == 0) &&
-         (file.st_mode & (S_IWGRP | S_IWOTH)) == 0;
+  return (file.st_uid == geteuid() || file.st_uid == 0) && (file.st_mode & (S_IWGRP | S_IWOTH)) == 0;
 }
 
 // Calls `read` or `write` until all the bytes have passed.
@@ -57,7 +56,7 @@ std::optional<std::string> DiskCache::load(const std::string& key) const {
   auto closing = c10::make_scope_exit([&] { close(descriptor); });
   constexpr size_t kStart = kHeader.size() + kDigestLength;
   struct stat file{};
-  if (fstat(descriptor, &file) != 0 || !is_trusted(file)) return std::nullopt;
+  if (fstat(descriptor, &file) != 0 || !S_ISREG(file.st_mode) || !is_trusted(file)) return std::nullopt;
   if (std::cmp_less(file.st_size, kStart) || (!read_only_ && file.st_size > max_bytes_)) return std::nullopt;
   std::string bytes(file.st_size, '\0');
   if (!transfer_all(read, descriptor, bytes)) return std::nullopt;
@@ -71,10 +70,7 @@ bool DiskCache::store(const std::string& key, const std::string& content) const 
   std::string name = name_of(key);
   std::string bytes = std::string(kHeader) + digest(name + content) + content;
   if (read_only_ || std::ssize(bytes) > max_bytes_) return false;
-  std::error_code ignored;
-  fs::create_directories(folder_.parent_path(), ignored);
-  mkdir(folder_.c_str(), S_IRWXU);
-
+  make_folder();
   std::string temporary = folder_ / (name + ".XXXXXX");
   int descriptor = mkostemp(temporary.data(), O_CLOEXEC);  // Only its owner may read or write it.
   if (descriptor < 0) return false;
@@ -83,6 +79,26 @@ bool DiskCache::store(const std::string& key, const std::string& content) const 
   if (!written) unlink(temporary.c_str());
   evict();
   return written;
+}
+
+void DiskCache::remove(const std::string& key) const {
+  if (!read_only_) unlink((folder_ / name_of(key)).c_str());
+}
+
+fs::path DiskCache::subfolder(const std::string& key) const {
+  fs::path path = folder_ / (digest(key) + ".xla");
+  if (!read_only_) {
+    make_folder();
+    mkdir(path.c_str(), S_IRWXU);
+  }
+  struct stat found{};
+  return lstat(path.c_str(), &found) == 0 && S_ISDIR(found.st_mode) && is_trusted(found) ? path : fs::path();
+}
+
+void DiskCache::make_folder() const {
+  std::error_code ignored;
+  fs::create_directories(folder_.parent_path(), ignored);
+  mkdir(folder_.c_str(), S_IRWXU);
 }
 
 // Other processes may add and remove entries meanwhile.

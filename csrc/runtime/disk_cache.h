@@ -18,9 +18,13 @@ class DiskCache {
   std::optional<std::string> load(const std::string& key) const;
   /// Then removes the least recently used entries beyond the size limit. Returns whether the entry was written.
   bool store(const std::string& key, const std::string& content) const;
+  void remove(const std::string& key) const;
+  /// A folder for files that others write, made if need be. Empty unless it is as private as an entry must be.
+  std::filesystem::path subfolder(const std::string& key) const;
   bool read_only() const { return read_only_; }
 
  private:
+  void make_folder() const;
   void evict() const;
 
   std::filesystem::path folder_;

@@ -1,6 +1,7 @@
 // Compiling and running, under the rules of runtime.h.
 #pragma once
 
+#include <set>
 #include <span>
 #include <vector>
 
@@ -17,6 +18,8 @@ struct Placement {
   hlo::Shardings results{};
   /// Or as a replica among these ranks, each on its first device, with collectives between them.
   hlo::Ints replicas{};
+  /// The positions of the arguments and results that are channels last in memory, and so permuted in the module.
+  std::set<size_t> channels_last_arguments{}, channels_last_results{};
 };
 
 class Executable {
@@ -61,8 +64,11 @@ class Executable {
   std::unique_ptr<State> state_;
 };
 
+/// Ours, for XLA's GPU compiler.
+CompileOptions cuda_options(const Placement& placement = {}, bool deterministic = false);
+
 /// Conversions of a StableHLO module. They do not start the client.
-std::string pretty_text(const std::string& stablehlo);
+std::string pretty_text(const std::string& stablehlo, bool with_locations = false);
 /// With each CHLO op spelled in StableHLO.
 std::string portable_text(const std::string& stablehlo);
 /// From text or bytecode, for the current platform. Its ops lose their locations.

@@ -81,7 +81,7 @@ BufferPtr upload(const hlo::Type& type, const void* data);
 /// A buffer in this host memory, which stays there until a program needs it. No strides mean row-major order.
 BufferPtr adopt(hlo::Type type, std::shared_ptr<void> data, hlo::Ints strides = {});
 const hlo::Type& type_of(const Buffer& buffer);
-/// Of what `host_address` and `read_on_host` show: those given to `adopt`. All other buffers are row-major.
+/// Of what `host_address` and `read_on_host` show: those given to `adopt`. They show all other buffers row-major.
 const hlo::Ints& strides_of(const Buffer& buffer);
 /// Waits, and returns where the elements are; null unless they are in one piece in the host's memory.
 void* host_address(const Buffer& buffer);
@@ -100,6 +100,10 @@ const hlo::Sharding* sharding_of(const Buffer& buffer);
 bool is_staged(const Buffer& buffer);
 /// The buffer where programs run: on all the devices if they are partitioned. It is returned as it is if it is there.
 BufferPtr place(const BufferPtr& buffer, const hlo::Sharding* sharding = hlo::Sharding::unmarked());
+/// Whether its second dimension is innermost in the device's memory. Only programs see that.
+bool is_channels_last(const Buffer& buffer);
+/// The same value on this process's first device, in that order or row-major. A change goes through the host.
+BufferPtr on_one_device(const BufferPtr& buffer, bool channels_last = false);
 /// Whether every process can download it without the others.
 bool is_addressable(const Buffer& buffer);
 /// These two take the tile of each local device, or of the nth, dense and without padding.

@@ -52,7 +52,7 @@ Values Function::emit(std::string_view op, const Values& operands, const Types& 
   Op made{.name = std::string(op), .operands = as_emitted(operands), .attributes = std::string(attributes)};
   for (const Region& region : regions) {
     Values arguments = define(region.arguments);
-    blocks_.push_back({.arguments = as_emitted(arguments), .terminator = std::string(region.terminator)});
+    blocks_.push_back({as_emitted(arguments), {}, {}, std::string(region.terminator)});
     Values returned = region.body(arguments);
     blocks_.back().results = as_emitted(returned);
     made.regions.push_back(std::move(blocks_.back()));

@@ -55,6 +55,14 @@ Value extremum(std::string_view op, Operand a, Operand b) {
   return is_floating(x.dtype()) ? where(is_nan(x), x, where(is_nan(y), y, result)) : result;
 }
 
+// Older versions of XLA's CPU compiler, as plugins have, make a float8 from a float16, and so round twice.
+Value rounded_to_float8(const Value& x, DType dtype) {
+  constexpr int32_t kExponentBits = 0x7F800000;
+  auto [least_normal, spacing] = dtype == DType::F8E4M3 ? std::pair(0x1p-6, 0x1p-3) : std::pair(0x1p-14, 0x1p-2);
+  Value step = max(bitcast(bitcast(x, DType::I32) & kExponentBits, DType::F32), least_normal) * spacing;
+  return where(is_finite(x), round(x / step) * step, x);
+}
+
 Value to_real(std::string_view op, const Value& x) { return emit_elementwise(op, {x}, real_dtype(x.dtype())); }
 
 }  // namespace
@@ -101,7 +109,10 @@ Value convert(const Value& x, DType dtype) {
   // This dtype has no infinity. Past its range, XLA and older versions of eager give NaN, and newer ones saturate.
   constexpr float kGreatestF8E4M3 = 448;
   bool saturates = dtype == DType::F8E4M3 && c10::Float8_e4m3fn(2 * kGreatestF8E4M3) == kGreatestF8E4M3;
-  return emit_elementwise("stablehlo.convert", {saturates ? clamp(x, -kGreatestF8E4M3, kGreatestF8E4M3) : x}, dtype);
+  Value source = saturates ? clamp(x, -kGreatestF8E4M3, kGreatestF8E4M3) : x;
+  bool to_float8 = x.dtype() == DType::F32 && is_floating(dtype) && byte_size(dtype) == 1;
+  if (to_float8 && target().is_accelerator && target().has_xla_cpu_compiler) source = rounded_to_float8(source, dtype);
+  return emit_elementwise("stablehlo.convert", {source}, dtype);
 }
 
 Value bitcast(const Value& x, DType dtype) {

@@ -10,12 +10,13 @@ std::string name_of(const Value& value) { return '%' + std::to_string(value.id()
 std::string type_of(const Value& value) { return value.type().mlir(); }
 std::string declaration(const Value& value) { return name_of(value) + ": " + type_of(value); }
 
-std::string with_attributes(const Values& values, auto spell, const std::vector<std::string>& attributes) {
-  size_t i = 0;
-  return join(values, [&](const Value& value) {
-    bool has_any = i++ < attributes.size() && !attributes[i - 1].empty();
-    return spell(value) + (has_any ? " {" + attributes[i - 1] + '}' : "");
-  });
+std::string with_attributes(const Values& values, auto print_one, const std::vector<std::string>& attributes) {
+  std::string text;
+  for (size_t i = 0; i < values.size(); ++i) {
+    text += (i == 0 ? "" : ", ") + print_one(values[i]);
+    if (i < attributes.size() && !attributes[i].empty()) text += " {" + attributes[i] + '}';
+  }
+  return text;
 }
 
 void print(const Block& block, const std::string& indent, std::string& text) {

@@ -19,9 +19,9 @@ struct Block {
   /// Whether it has an op whose name starts so, at any depth.
   bool has(std::string_view prefix) const;
 
-  Values arguments{};
-  std::vector<Op> ops{};
-  Values results{};
+  Values arguments;
+  std::vector<Op> ops;
+  Values results;
   std::string terminator = "func.return";
 };
 

@@ -18,11 +18,14 @@ Ints sorted(Ints values) {
 
 // The `start_indices` operand of a gather or scatter, and the dimension numbers that go with it.
 struct StartIndices {
-  StartIndices(const Ints& dims, const Values& indices) {
+  StartIndices(const Value& x, const Ints& dims, const Values& indices) {
+    auto is_narrow = [](const Value& index) { return !index.defined() || index.dtype() == DType::I32; };
+    bool stays_narrow = target().is_accelerator && std::ranges::all_of(indices, is_narrow) &&
+                        x.numel() < std::numeric_limits<int32_t>::max();
     Values coordinates;
     for (size_t i = 0; i < dims.size(); ++i) {
       (indices.at(i).defined() ? indexed : batching).push_back(dims[i]);
-      if (indices[i].defined()) coordinates.push_back(convert(indices[i], DType::I64));
+      if (indices[i].defined()) coordinates.push_back(stays_narrow ? indices[i] : convert(indices[i], DType::I64));
     }
     coordinates = broadcast_all(coordinates);
     rank = coordinates.at(0).rank();
@@ -104,6 +107,8 @@ Ints inverse_permutation(const Ints& permutation) {
   for (int64_t i = 0; i < std::ssize(permutation); ++i) inverse.at(permutation[i]) = i;
   return inverse;
 }
+
+Ints channels_last_order(int64_t rank) { return concat(concat({0}, range(2, rank)), {1}); }
 
 Value reshape(const Value& x, const Ints& shape) {
   if (x.shape() == shape) return x;
@@ -251,7 +256,7 @@ Value reverse(const Value& x, const Ints& dims) {
 }
 
 Value gather(const Value& x, const Ints& dims, const Values& indices) {
-  StartIndices at(dims, indices);
+  StartIndices at(x, dims, indices);
   Ints shape = concat(pick(at.vectors.shape(), range(0, at.rank)), pick(x.shape(), other_dims(x.rank(), dims)));
   Type result{x.dtype(), shape};
   if (x.numel() == 0 || result.numel() == 0) return full(result, 0);
@@ -268,7 +273,7 @@ Value gather(const Value& x, const Ints& dims, const Values& indices) {
 Value scatter(const Value& x, const Ints& dims, const Values& indices, const Value& updates, const Combine& combine) {
   if (x.numel() == 0 || updates.numel() == 0) return x;
   if (std::optional<Value> selected = scatter_by_selects(x, dims, indices, updates, combine)) return *selected;
-  StartIndices at(dims, indices);
+  StartIndices at(x, dims, indices);
   // The partitioner aborts where it must pad indices of any other type. XLA also adds one of this type for each
   // batching dimension, and accelerators emulate 64-bit arithmetic.
   int64_t most = std::ranges::max(x.shape());

@@ -18,6 +18,8 @@ Ints pick(const Ints& values, const Ints& positions);
 /// A copy of `values` with `value` at `position`.
 Ints replace_at(Ints values, int64_t position, int64_t value);
 Ints inverse_permutation(const Ints& permutation);
+/// `0, 2, ..., rank - 1, 1`
+Ints channels_last_order(int64_t rank);
 
 template <typename T = int64_t>
 std::vector<T> concat(std::vector<T> front, const std::vector<T>& back) {

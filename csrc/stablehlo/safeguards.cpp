@@ -1,7 +1,7 @@
 #include "stablehlo/safeguards.h"
 
 #include <algorithm>
-#include <array>
+#include <ranges>
 #include <set>
 #include <utility>
 
@@ -13,17 +13,34 @@ bool is(const Op& op, std::initializer_list<std::string_view> names) {
   return op.name.starts_with(kDialect) && std::ranges::count(names, std::string_view(op.name).substr(kDialect.size()));
 }
 
-bool starts_a_pair(const Op& op) {
+bool is_wide_float(const Value& x) { return is_floating(x.dtype()) && byte_size(x.dtype()) > 1; }
+
+// Adds the values that arithmetic reads, directly or through ops that only move or choose elements.
+void find_exposed(const Block& block, bool results_are_exposed, std::set<int>& exposed) {
+  auto expose = [&](const Values& values) {
+    for (const Value& value : values) exposed.insert(value.id());
+  };
+  if (results_are_exposed) expose(block.results);
+  for (const Op& op : std::views::reverse(block.ops)) {
+    for (const Block& region : op.regions) find_exposed(region, true, exposed);
+    bool moves = is(op, {"reshape", "transpose", "broadcast_in_dim", "slice", "concatenate", "pad", "reverse", "gather",
+                         "convert", "select", "maximum", "minimum"});
+    bool only_loads = is(op, {"compare", "convolution", "custom_call"}) || (is(op, {"dot_general"}) && op.terms > 1);
+    if (moves ? exposed.contains(op.results[0].id()) : !only_loads) expose(op.operands);
+  }
+}
+
+bool starts_a_pair(const Op& op, const std::set<int>& exposed) {
+  bool is_mask = is(op, {"convert"}) && op.operands[0].dtype() == DType::Bool;  // Even a dot may become its multiply.
   bool rewritten = is(op, {"multiply", "divide", "exponential", "logistic", "power", "sqrt", "rsqrt"}) ||
-                   (is(op, {"convert"}) && op.operands[0].dtype() == DType::Bool) ||
                    (is(op, {"dot_general"}) && op.terms == 1);  // XLA turns an outer product into a multiply.
-  return rewritten && is_floating(op.results[0].dtype()) && byte_size(op.results[0].dtype()) > 1;
+  return (is_mask || (rewritten && exposed.contains(op.results[0].id()))) && is_wide_float(op.results[0]);
 }
 
 // Rewrites one function.
 class Safeguards {
  public:
-  explicit Safeguards(Block& body) {
+  Safeguards(Block& body, bool is_main) {
     auto count = [&](const Values& values) {
       for (const Value& value : values) next_id_ = std::max(next_id_, value.id() + 1);
     };
@@ -34,6 +51,7 @@ class Safeguards {
       if (is(op, {"constant"}) || (is(op, {"broadcast_in_dim"}) && constants_.contains(op.operands[0].id())))
         constants_.insert(op.results[0].id());
     });
+    find_exposed(body, !is_main, exposed_);
     rewrite(body);
   }
 
@@ -51,11 +69,13 @@ class Safeguards {
         for (Block& region : op.regions) rewrite(region);
       }
       if (op.needs_safeguards && is(op, {"dynamic_update_slice"})) op.operands[1] = barrier(out, op.operands[1]);
-      if (!op.needs_safeguards || !starts_a_pair(op)) {
+      if (op.needs_safeguards && is(op, {"divide"}) && is_wide_float(op.results[0]) &&
+          !constants_.contains(op.operands[1].id()))
+        op.operands[1] = hide(out, op.operands[1]);
+      if (!op.needs_safeguards || !starts_a_pair(op, exposed_)) {
         out.ops.push_back(std::move(op));
         continue;
       }
-      if (is(op, {"divide"}) && !constants_.contains(op.operands[1].id())) op.operands[1] = hide(out, op.operands[1]);
       Value unhidden(next_id_++, op.results[0].type());
       Values results = std::exchange(op.results, {unhidden});
       std::string location = op.location;
@@ -84,15 +104,15 @@ class Safeguards {
     return append(out, "stablehlo.add", {x, zeros}, x.type());
   }
 
-  std::set<int> constants_;
+  std::set<int> constants_, exposed_;
   int next_id_ = 0;
 };
 
 }  // namespace
 
 void add_safeguards(Module& module) {
-  Safeguards of_main(module.main.body);
-  for (Func& function : module.functions) Safeguards of_function(function.body);
+  Safeguards of_main(module.main.body, true);
+  for (Func& function : module.functions) Safeguards of_function(function.body, false);
 }
 
 }  // namespace lazuli::hlo

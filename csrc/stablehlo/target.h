@@ -18,6 +18,10 @@ struct Target {
   /// The compiler hands the bias of a low-precision product to a library, which adds it before rounding. Elsewhere the
   /// product must be float32. A convolution is rounded before its bias there, as in eager on CUDA.
   bool fuses_bias = false;
+  /// Convolutions go to cuDNN, which wants their weights channels last, forward and backward.
+  bool has_cudnn = false;
+  /// The compiler computes several reductions in one kernel, so a mean and a variance can take one pass.
+  bool reads_norms_once = false;
   /// The compiler may change the values of the ops being built, unless it gets the forms in safeguards.h.
   bool needs_safeguards = true;
   /// The SPMD partitioner will see the ops being built.
@@ -31,6 +35,6 @@ struct Target {
 };
 
 inline constexpr Target kCpuPlatform{.is_accelerator = false, .has_xla_cpu_compiler = true};
-inline constexpr Target kCudaPlatform{.fuses_bias = true};
+inline constexpr Target kCudaPlatform{.fuses_bias = true, .has_cudnn = true, .reads_norms_once = true};
 
 }  // namespace lazuli::hlo

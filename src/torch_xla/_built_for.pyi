@@ -1,3 +1,4 @@
 # The build writes this module.
 TORCH_VERSION: str
+JAXLIB_VERSION: str
 VERSION: str

@@ -85,7 +85,11 @@ void break_graph_and_run_on_cpu(const Operator& op, Stack& stack) {
         if (ArrayPtr array = tensor.is_xla() ? read_storage(tensor) : nullptr) operands.push_back(std::move(array));
       });
     }
-    graph::launch(operands, "the fallback of " + op.name);
+    try {
+      graph::launch(operands, "the fallback of " + op.name);
+    } catch (const graph::NoValue& error) {
+      throw graph::NoValue(op.name + " runs on the CPU, so " + error.what());
+    }
   }
   if (op.generator_argument) {
     c10::IValue& generator = stack[first + *op.generator_argument];

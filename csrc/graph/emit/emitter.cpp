@@ -20,13 +20,12 @@ using hlo::Values;
 // XLA generates a fusion's code recursively, and overflows its stack on a chain of some thousands of ops.
 constexpr int kLongestFusion = 64;
 
-// People read a module in CUDA's form, which has the fewest conversions. An export may run on any platform.
+// People read a module in a plain form, with few conversions. An export has none of the forms for CUDA's libraries.
 hlo::Target target_for(Purpose purpose) {
-  hlo::Target target = purpose == Purpose::Print ? hlo::kCudaPlatform : runtime::target();
-  target.has_64_bit_types =
-      purpose == Purpose::Export || purpose == Purpose::ExportInlined || runtime::has_64_bit_types();
-  if (purpose != Purpose::Run) target.needs_safeguards = false;
-  return target;
+  hlo::Target target = runtime::target();
+  if (purpose == Purpose::Print) return {.has_64_bit_types = target.has_64_bit_types, .fuses_bias = true};
+  if (purpose == Purpose::Run || purpose == Purpose::Probe) return target;
+  return {.is_accelerator = target.is_accelerator, .has_xla_cpu_compiler = target.has_xla_cpu_compiler};
 }
 
 // A kernel does, and so does a product that an accelerator leaves to a library. A small one becomes multiplications.
@@ -189,7 +188,8 @@ Slots Emitter::emit_graph(const Graph& graph, Slots inputs, const std::function<
     auto emit = [&](const Slots& slots) {
       if (reshards) return Slots{emit_resharding(signature, slots[0])};
       if (signature.get<View>() == nullptr)
-        return emit_instruction(signature, slots, std::span(used).subspan(instruction.first_result));
+        return emit_instruction(signature, slots,
+                                std::span(used).subspan(instruction.first_result, signature.results.size()));
       Slots strided = emit_strided(signature, slots, offset);
       if (propagated_ != nullptr) strided[0].origin.reset();  // A view's shard need not lie in its storage's shard.
       return strided;
@@ -197,7 +197,11 @@ Slots Emitter::emit_graph(const Graph& graph, Slots inputs, const std::function<
     bool manual = !reshards && std::ranges::any_of(operands, &Slot::is_manual);
     hlo::Override numbered(instruction_number_, number_instruction(instruction, operands, offset));
     Slots made = manual ? emit_manually(operands, emit) : emit(operands);
-    for (size_t r = 0; r < made.size(); ++r) made[r].value_number = instruction_number_ + r;
+    bool is_lowered = propagated_ == nullptr && signature.has_products && kernels_for(settings_, signature).empty();
+    for (size_t r = 0; r < made.size(); ++r) {
+      made[r].value_number = instruction_number_ + r;
+      made[r].producer = is_lowered ? &signature : nullptr;
+    }
     int chain = 0;
     for (int id : graph.operands_of(instruction)) chain = std::max(chain, id < 0 ? 0 : chains[id] + 1);
     if (purpose_ != Purpose::Run || ends_fusions(settings_, signature)) chain = 0;
@@ -235,11 +239,14 @@ Slots Emitter::emit_op(const Signature& signature, const Slots& operands, std::s
   interface.options.deterministic |= signature.deterministic;
   std::optional<Slots> results;
   std::vector<const Kernel*> kernels;
-  if (purpose_ == Purpose::Run && (propagated_ == nullptr || !in_region_)) kernels = kernels_for(settings_, signature);
+  if (purpose_ == Purpose::Run && (propagated_ == nullptr || !in_region_))
+    kernels = kernels_for(settings_, signature, operands.empty() ? nullptr : operands[0].producer);
   if (purpose_ == Purpose::Export) kernels = export_kernels_for(settings_, signature);
   for (const Kernel* kernel : kernels) {
-    results = propagated_ != nullptr ? emit_kernel_on_shards(*kernel, signature, operands)
-                                     : emit_kernel(*kernel, signature, operands);
+    std::optional<Signature> told;  // A host function would outlive it.
+    if (kernel->needs_xla()) told.emplace(signature).needs_result.assign(used.begin(), used.end());
+    results = propagated_ != nullptr ? emit_kernel_on_shards(*kernel, told ? *told : signature, operands)
+                                     : emit_kernel(*kernel, told ? *told : signature, operands);
     if (results) break;
   }
   bool by_kernel = results.has_value();

@@ -21,6 +21,8 @@ struct Slot {
   /// The sharding that it was given, if any.
   const hlo::Sharding* sharding = nullptr;
 
+  /// The op whose lowering made it, where the program is not partitioned.
+  const Signature* producer = nullptr;
   /// Equal for values that the same ops compute from the same inputs; 0 until the emitter has assigned one.
   uint64_t value_number = 0;
 

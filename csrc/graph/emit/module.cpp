@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "graph/emit/channels_last.h"
 #include "graph/emit/emitter.h"
 #include "lowering/lowering.h"
 #include "stablehlo/shardy.h"
@@ -84,9 +85,14 @@ Slots emit_main(Emitter& emitter, const Graph& graph, const std::vector<bool>& d
     std::vector<std::string> attributes;
     if (aliased_outputs[i]) attributes.push_back(str("tf.aliasing_output = ", *aliased_outputs[i], " : i32"));
     if (partitioned) attributes.push_back(sharding_attribute(sharding, types[i].rank()));
+    Type type = sharding->padded_type(types[i]);
+    bool channels_last = graph.inputs[i].channels_last && !partitioned;
+    hlo::Ints order = channels_last ? hlo::channels_last_order(type.rank()) : hlo::range(0, type.rank());
     Value stored =
-        hlo::Function::current().add_argument(sharding->padded_type(types[i]), hlo::join(attributes, std::identity()));
+        emitter.main.add_argument({type.dtype, hlo::pick(type.shape, order)}, hlo::join(attributes, std::identity()));
+    stored = transpose(stored, hlo::inverse_permutation(order));
     inputs[i] = {.value = without_padding(stored, types[i], sharding), .sharding = sharding};
+    if (channels_last) emitter.interface.placement.channels_last_arguments.insert(position);
     if (aliased_outputs[i]) emitter.interface.donated.push_back(position);
     ++position;
   }
@@ -168,14 +174,26 @@ Module emit_to_run(const Graph& graph, const std::vector<bool>& dynamic_offsets,
                    bool partitioned) {
   std::vector<std::optional<size_t>> aliased_outputs = pair_donations(graph);
   Propagated propagated = partitioned ? propagate(graph, dynamic_offsets, settings) : Propagated();
-  for (size_t i = 0; partitioned && i < aliased_outputs.size(); ++i) {
-    if (aliased_outputs[i] && !same_placement(graph.inputs[i].sharding, propagated.outputs[*aliased_outputs[i]]))
-      aliased_outputs[i].reset();
-  }
   Emitter emitter(settings, Purpose::Run, partitioned ? &propagated : nullptr);
+  std::set<size_t>& channels_last = emitter.interface.placement.channels_last_results;
+  if (emitter.main.target.has_cudnn && !partitioned) {
+    std::set<hlo::Ints> shapes = channels_last_shapes(graph);
+    for (size_t i = 0; i < graph.outputs.size(); ++i) {
+      if (shapes.contains(graph.type_of(graph.outputs[i]).shape)) channels_last.insert(i);
+    }
+  }
+  for (size_t i = 0; i < aliased_outputs.size(); ++i) {
+    const Graph::Input& input = graph.inputs[i];
+    std::optional<size_t>& output = aliased_outputs[i];
+    if (output && (input.channels_last != channels_last.contains(*output) ||
+                   (partitioned && !same_placement(input.sharding, propagated.outputs[*output]))))
+      output.reset();
+  }
   hlo::Values results = values_of(emit_main(emitter, graph, dynamic_offsets, aliased_outputs, partitioned));
-  if (std::optional<Value> flags = emitter.check_flags()) results.push_back(*flags);
+  std::optional<Value> flags = emitter.check_flags();
+  if (flags || emitter.main.target.is_accelerator) results.push_back(flags ? *flags : hlo::constant(DType::I32, 0));
   emitter.interface.results = types_of(results);
+  for (size_t i : channels_last) results[i] = transpose(results[i], hlo::channels_last_order(results[i].rank()));
 
   std::vector<std::string> attributes;
   if (partitioned) {

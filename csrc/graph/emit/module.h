@@ -39,7 +39,8 @@ struct Interface {
   /// Waits for a run, given its last result.
   std::vector<Failure> failed_checks(const runtime::Buffer& last_result) const;
 
-  /// The graph's outputs, then any checks as int64[checks, 2]: whether each failed, and the offending value.
+  /// The graph's outputs, then any checks as int64[checks, 2]: whether each failed, and the offending value. Without
+  /// checks, an accelerator's program ends in a scalar to wait for, since the next run may be donated any output.
   std::vector<Type> results;
   std::vector<Check> checks;
   /// By the `site` attribute.

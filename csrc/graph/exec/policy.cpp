@@ -126,7 +126,7 @@ bool may_interpret() {
   return current->compile_policy != CompilePolicy::Always && !current->spmd && runtime::device_type() == "CPU";
 }
 
-Choice choose_tier(const Trace& trace, std::string_view cause) {
+Choice choose_tier(Trace& trace, std::string_view cause) {
   bool interprets = may_interpret();
   std::shared_ptr<const Settings> current = settings();
   const Graph& graph = trace.graph;
@@ -134,6 +134,7 @@ Choice choose_tier(const Trace& trace, std::string_view cause) {
   bool never = interprets && current->compile_policy == CompilePolicy::Never;
   std::shared_ptr<const Program> program = find_program(key, graph, *current);
   if (program && !never && fits(program->executable.memory().allocated)) return {program};
+  if (!program && reorder_weights(trace)) return choose_tier(trace, cause);
 
   auto must_compile = [&](std::string_view reason) -> Choice {
     if (!program)

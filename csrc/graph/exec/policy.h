@@ -19,7 +19,7 @@ struct Choice {
 // These need the launch lock.
 
 /// Counts a run of the graph. Throws if it would not fit in memory.
-Choice choose_tier(const Trace& trace, std::string_view cause);
+Choice choose_tier(Trace& trace, std::string_view cause);
 /// Adds the program to the cache. If the compile has failed and was not needed, the graph stays interpreted.
 void finish_compilation(Compilation& compilation, const Trace& trace, std::string_view cause);
 

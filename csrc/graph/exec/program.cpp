@@ -5,10 +5,12 @@
 #include <algorithm>
 #include <atomic>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "config/callbacks.h"
 #include "graph/diagnostics/explain.h"
 #include "graph/diagnostics/metrics.h"
+#include "graph/emit/channels_last.h"
 #include "runtime/cpu/host.h"
 
 namespace lazuli::graph {
@@ -158,6 +160,24 @@ std::shared_ptr<const Program> find_program(const std::string& key, const Graph&
   if (hit == programs().end() || mark_moved_offsets(*hit->second.program, graph)) return nullptr;
   hit->second.last_use = ++lookups;
   return hit->second.program;
+}
+
+bool reorder_weights(Trace& trace) {
+  static auto& seen = *new std::unordered_set<size_t>;
+  if (!runtime::target().has_cudnn || runtime::partitioned()) return false;
+  std::set<hlo::Ints> shapes = channels_last_shapes(trace.graph);
+  if (shapes.empty() || !seen.insert(std::hash<std::string>()(trace.graph.key())).second) return false;
+  bool moved = false;
+  for (size_t i = 0; i < trace.inputs.size(); ++i) {
+    LazyArray& array = *trace.inputs[i];
+    Graph::Input& input = trace.graph.inputs[i];
+    if (!array.buffer || input.channels_last || !shapes.contains(runtime::type_of(*array.buffer).shape)) continue;
+    runtime::BufferPtr buffer = runtime::on_one_device(array.buffer, true);
+    std::lock_guard lock(state_mutex());
+    array.buffer = std::move(buffer);
+    moved = input.channels_last = true;
+  }
+  return moved;
 }
 
 Compilation::Compilation(const Graph& graph, std::vector<bool> dynamic_offsets, Reason reason, bool in_background)

@@ -29,6 +29,11 @@ std::string cache_key(const Graph& graph);
 /// Null on a miss. Needs the launch lock.
 std::shared_ptr<const Program> find_program(const std::string& key, const Graph& graph, const Settings& settings);
 
+/// For a graph that has no program, moves its convolutions' weights into the order that the platform wants, and updates
+/// the trace. A graph whose weights come in another order again, as new uploads, is left to be compiled as it is.
+/// Returns whether anything moved. Needs the launch lock.
+bool reorder_weights(Trace& trace);
+
 /// Why a graph is compiled.
 struct Reason {
   /// Completes the sentence "the graph was compiled because ...".

@@ -44,7 +44,7 @@ class CompiledOp {
 
   SignaturePtr signature_;
   Module module_;
-  runtime::Executable executable_{std::move(module_.stablehlo), module_.interface.results};
+  runtime::Executable executable_{std::move(module_.stablehlo), module_.interface.results, module_.interface.placement};
 };
 
 template <typename MakeSignature>

@@ -111,6 +111,7 @@ class Tracer {
       const runtime::BufferPtr& buffer = trace_.inputs[i]->buffer;
       Graph::Input& input = trace_.graph.inputs[i];
       if (buffer) input.sharding = runtime::sharding_of(*buffer);
+      if (buffer) input.channels_last = runtime::is_channels_last(*buffer);
       if (constant_numbers && input.kind == Graph::Input::Kind::Number)
         input.constant = std::make_shared<Number>(*trace_.inputs[i]->number);
     }
@@ -170,6 +171,7 @@ std::string Graph::key() const {
   for (const Input& input : inputs) {
     append(key, input.kind);
     append(key, input.donatable);
+    append(key, input.channels_last);
     append(key, reinterpret_cast<uintptr_t>(input.sharding));
     if (input.constant) input.constant->append_to(key += 'c');
   }

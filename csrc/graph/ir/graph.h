@@ -16,6 +16,8 @@ struct Graph {
     const hlo::Sharding* sharding = hlo::Sharding::unmarked();
     /// A number's value, under `Settings::constant_numbers`.
     std::shared_ptr<const Number> constant{};
+    /// As its buffer is stored.
+    bool channels_last = false;
   };
   struct Instruction {
     SignaturePtr signature;

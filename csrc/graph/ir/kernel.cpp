@@ -85,9 +85,11 @@ bool is_composite(const Settings& settings, const Signature& signature) {
          settings.composites.contains(family);
 }
 
-std::vector<const Kernel*> kernels_for(const Settings& settings, const Signature& signature) {
+std::vector<const Kernel*> kernels_for(const Settings& settings, const Signature& signature,
+                                       const Signature* producer) {
   std::vector<const Kernel*> found = user_kernels(settings, signature, runtime::device_type());
-  if (const Kernel* builtin = builtin_kernel_for(settings, signature)) found.push_back(builtin);
+  const Kernel* builtin = builtin_kernel_for(settings, signature);
+  if (builtin != nullptr && builtin->may_follow(producer)) found.push_back(builtin);
   return found;
 }
 

@@ -35,6 +35,8 @@ class Kernel {
   /// Called before a compile, or an interpreted call. `offered` are the strides in which the operands can be had
   /// without a copy.
   virtual std::optional<Replacement> accept(const Signature& signature, const std::vector<Geometry>& offered) const = 0;
+  /// Whether it is tried where the first operand is the result of `producer`'s own lowering. That is null if unknown.
+  virtual bool may_follow(const Signature* /*producer*/) const { return true; }
   /// Whether its replacements are custom calls or StableHLO, which cannot be interpreted.
   virtual bool needs_xla() const { return false; }
   /// The sharding rule, as graph/spmd/splitting.h describes. By default, nothing may be split.
@@ -54,7 +56,8 @@ std::string span_name(const Signature& signature);
 
 bool is_composite(const Settings& settings, const Signature& signature);
 /// The kernels to try for this signature on the current platform: the users', newest first, then the built-in one.
-std::vector<const Kernel*> kernels_for(const Settings& settings, const Signature& signature);
+std::vector<const Kernel*> kernels_for(const Settings& settings, const Signature& signature,
+                                       const Signature* producer = nullptr);
 /// Null for an op that checks its data, and while kernels are verified, so that ATen alone computes their references.
 const Kernel* interpreter_kernel_for(const Settings& settings, const Signature& signature);
 /// Those that users have registered for exports, newest first.

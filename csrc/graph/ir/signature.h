@@ -146,6 +146,8 @@ struct Signature {
   bool has_products = false;
   /// For each result, the operand that it is, unchanged; or -1.
   std::vector<int> forwarded;
+  /// Only in the copy that a kernel gets from the emitter: whether the graph reads each result.
+  std::vector<bool> needs_result;
 };
 
 using SignaturePtr = std::shared_ptr<const Signature>;

@@ -145,7 +145,9 @@ class Adapter final : public graph::Kernel {
     Tensors results;
     for (const Geometry& operand : geometries) operands.push_back(meta_tensor(operand));
     for (const auto& result : signature.results) results.push_back(result ? meta_tensor(*result) : at::Tensor());
-    return {*signature.aten->schema, arguments_around(signature, operands), std::move(results)};
+    KernelCall call(*signature.aten->schema, arguments_around(signature, operands), std::move(results));
+    call.needs_result = signature.needs_result;
+    return call;
   }
 
   TensorKernel kernel_;

@@ -41,6 +41,9 @@ class KernelCall {
   /// For `accepts`: write this result with its dimensions stored in `order`. The default is eager's order.
   void order_result(size_t index, c10::IntArrayRef order);
 
+  /// For `accepts`: whether the graph reads each result. Empty if that is not known.
+  std::vector<bool> needs_result;
+
  private:
   friend class BoundCall;
 

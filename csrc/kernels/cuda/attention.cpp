@@ -2,12 +2,10 @@
 #include <algorithm>
 #include <map>
 
-#include "graph/diagnostics/metrics.h"
 #include "graph/ir/kernel.h"
 #include "kernels/cuda/cudnn.h"
+#include "kernels/cuda/self_test.h"
 #include "lowering/numerics.h"
-#include "lowering/random.h"
-#include "runtime/executable.h"
 
 namespace lazuli::kernels {
 namespace {
@@ -94,13 +92,10 @@ Case scaled_down(Case call) {
   return call;
 }
 
-// A program that returns whether both passes agree with their decompositions on random data.
-Module self_test(const Case& call) {
-  Function main(runtime::target());
+// Whether both passes agree with their decompositions on random data.
+Value both_passes_agree(const Case& call) {
   uint64_t seed = 0;
-  auto random = [&](DType dtype, const Ints& shape) {
-    return convert(4 * random_uniform(constant(DType::U64, ++seed << 32), {DType::F32, shape}) - 2, dtype);
-  };
+  auto random = [&](DType dtype, const Ints& shape) { return test_data({dtype, shape}, ++seed); };
   Value query = random(call.dtype, call.query);
   Value key = random(call.dtype, call.key);
   Value value = random(call.dtype, call.key);
@@ -141,25 +136,13 @@ Module self_test(const Case& call) {
                       Attribute(int64_t{0})};
   second.results = {query.type(), key.type(), value.type(), std::nullopt};
   compare("lazuli::scaled_dot_product_attention_backward", call.lowerings().backward, second);
-  Module module;
-  module.main = main.finish({agrees});
-  return module;
+  return agrees;
 }
 
-// Whether cuDNN has a kernel depends on its version and on the GPU, so a failure to compile is an answer too.
-bool passes_self_test(const Case& call) {
+bool cudnn_is_right(const Case& call) {
   static auto& known = *new std::map<Case, bool>;  // Guarded by the launch lock.
-  if (auto found = known.find(call); found != known.end()) return found->second;
-  graph::Timer timer("KernelSelfTestTime", "xla::self-test");
-  bool passed = false;
-  try {
-    runtime::Executable test(self_test(call), {{DType::Bool, {}}});
-    runtime::download(*test.execute(test.prepare({}), {})[0], &passed);
-  } catch (const runtime::Error&) {
-    passed = false;
-  }
-  if (!passed) graph::count("FailedKernelSelfTest");
-  return known[call] = passed;
+  if (!known.contains(call)) known[call] = passes_self_test([&] { return both_passes_agree(call); });
+  return known[call];
 }
 
 const graph::Argument& argument(const Signature& signature, std::string_view name) {
@@ -194,7 +177,7 @@ class FlashAttention final : public graph::Kernel {
     bool supported = (call.dtype == DType::BF16 || call.dtype == DType::F16) && call.query[kFeatures] % 8 == 0 &&
                      operand(signature, "value")->type == key && call.query[kTokens] > 1 &&
                      (call.mask_dtype == DType::Bool || call.mask_dtype == call.dtype);
-    if (drops || trains_mask || !supported || !passes_self_test(scaled_down(call))) return std::nullopt;
+    if (drops || trains_mask || !supported || !cudnn_is_right(scaled_down(call))) return std::nullopt;
     return graph::Replacement{.definition = is_backward_ ? &call.lowerings().backward : &call.lowerings().forward};
   }
 

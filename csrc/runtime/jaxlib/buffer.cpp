@@ -9,6 +9,7 @@
 #include "runtime/cpu/host.h"
 #include "runtime/free_list.h"
 #include "runtime/jaxlib/client.h"
+#include "stablehlo/movement.h"
 
 namespace lazuli::runtime {
 namespace {
@@ -55,7 +56,7 @@ py::object to_32_bits(const py::object& wide, hlo::DType dtype) {
 bool is_narrowed(hlo::DType dtype) { return !client().config.has_64_bit_types && hlo::narrowed(dtype) != dtype; }
 
 // With a null sharding, there is one shard, for one device.
-BufferPtr put(const Type& type, const Sharding* sharding, const py::list& shards) {
+std::shared_ptr<Buffer> put(const Type& type, const Sharding* sharding, const py::list& shards) {
   const Client& c = client();
   const Sharding* actual = sharding != nullptr ? sharding : Sharding::unmarked();
   Type shard = actual->shard_type(type);
@@ -73,12 +74,18 @@ BufferPtr put(const Type& type, const Sharding* sharding, const py::list& shards
       c.xla.attr("batched_device_put")(c.abstract_value(actual->padded_type(type)), c.array_sharding(sharding), shards,
                                        sharding != nullptr ? py::object(c.local_devices) : py::make_tuple(c.device),
                                        "force_copy"_a = true, "enable_x64"_a = true);
-  return std::make_shared<const Buffer>(std::move(array), type,
-                                        sharding != nullptr ? Place::AllDevices : Place::OneDevice, actual);
+  return std::make_shared<Buffer>(std::move(array), type, sharding != nullptr ? Place::AllDevices : Place::OneDevice,
+                                  actual);
 }
 
-BufferPtr put_on_one_device(const Type& type, const py::array& value) {
-  return put(type, nullptr, py::list(py::make_tuple(value)));
+BufferPtr put_on_one_device(const Type& type, const py::array& value, bool channels_last = false) {
+  if (!channels_last) return put(type, nullptr, py::list(py::make_tuple(value)));
+  hlo::Ints order = hlo::channels_last_order(type.rank());
+  py::array permuted = py::array::ensure(value.attr("transpose")(order), py::array::c_style);
+  auto buffer = put({type.dtype, hlo::pick(type.shape, order)}, nullptr, py::list(py::make_tuple(permuted)));
+  buffer->type = type;
+  buffer->channels_last = true;
+  return buffer;
 }
 
 // What the nth local device holds, with its padding. It may be the buffer's own memory.
@@ -93,6 +100,8 @@ py::array fetch(const Buffer& buffer, size_t n) {
     return view_of(PyLong_AsVoidPtr(array.attr("unsafe_buffer_pointer")().ptr()), type);
   py::object fetched = array.attr("_single_device_array_to_np_array_did_copy")()[py::int_(0)];
   if (is_narrowed(type.dtype)) fetched = fetched.attr("astype")(numpy_name(type.dtype));
+  if (buffer.channels_last)
+    fetched = fetched.attr("transpose")(hlo::inverse_permutation(hlo::channels_last_order(type.rank())));
   return py::array::ensure(fetched, py::array::c_style);
 }
 
@@ -199,8 +208,7 @@ void* host_address(const Buffer& buffer) {
 }
 
 BufferPtr place(const BufferPtr& buffer, const Sharding* sharding) {
-  if (!partitioned())
-    return is_staged(*buffer) ? with_python("upload a tensor", [&] { return on_one_device(buffer); }) : buffer;
+  if (!partitioned()) return is_staged(*buffer) ? on_one_device(buffer) : buffer;
   if (buffer->place == Place::AllDevices) return buffer;
   wait(*buffer);
   return with_python("upload a tensor", [&] {
@@ -212,10 +220,13 @@ BufferPtr place(const BufferPtr& buffer, const Sharding* sharding) {
   });
 }
 
-BufferPtr on_one_device(const BufferPtr& buffer) {
-  if (buffer->place == Place::OneDevice) return buffer;
+bool is_channels_last(const Buffer& buffer) { return buffer.channels_last; }
+
+BufferPtr on_one_device(const BufferPtr& buffer, bool channels_last) {
+  if (buffer->place == Place::OneDevice && buffer->channels_last == channels_last) return buffer;
   wait(*buffer);
-  return put_on_one_device(buffer->type, fetch_whole(*buffer));
+  return with_python("upload a tensor",
+                     [&] { return put_on_one_device(buffer->type, fetch_whole(*buffer), channels_last); });
 }
 
 BufferPtr upload_shards(const Type& type, const Sharding* sharding, std::span<const void* const> data) {

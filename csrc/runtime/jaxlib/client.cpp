@@ -84,6 +84,10 @@ py::object load_plugin(const Client& c) {
 py::object make_plugin_client(Client& c) {
   c.plugin = load_plugin(c);
   if (c.takes_handlers()) register_with_plugin(c, kHostCallTarget, cuda_host_call_handler());
+  // By default, the thread that launches a run would enqueue each of its kernels on the GPU.
+  constexpr const char* kAsynchronous = "PJRT_GPU_ENABLE_ASYNC_DISPATCH";
+  const char* users = std::getenv(kAsynchronous);
+  Variable asynchronous(kAsynchronous, users != nullptr ? users : "1");
   return c.xla.attr("make_c_api_client")(py::str(c.config.platform).attr("lower")(), c.config.plugin_options,
                                          c.coordinator);
 }
@@ -121,6 +125,7 @@ Client::Client(ClientConfig configuration) : config(std::move(configuration)) {
   check_room_to_start();
   coordinator = config.size == 1 || !config.uses_coordinator ? py::none() : connect(config);
   client = config.platform == "CPU" ? make_cpu_client(*this) : make_plugin_client(*this);
+  has_xla_cpu_compiler = client.attr("platform").cast<std::string>() == "cpu";
   py::module_::import("ml_dtypes");  // Teaches NumPy the names of the low-precision types.
   all_devices = client.attr("devices")();
   for (py::handle each : all_devices) {
@@ -175,9 +180,15 @@ bool started() { return the_config != nullptr; }
 bool has_64_bit_types() { return !started() || the_config.load()->has_64_bit_types; }
 
 hlo::Target target() {
-  hlo::Target target = device_type() == "CPU" ? hlo::kCpuPlatform : hlo::kCudaPlatform;
-  target.needs_safeguards = device_type() == "CPU";
-  target.has_64_bit_types = has_64_bit_types();
+  std::string platform = device_type();
+  if (platform == "CPU") return hlo::kCpuPlatform;
+  hlo::Target target = platform == "CUDA" ? hlo::kCudaPlatform : hlo::Target();
+  if (const Client* c = the_client) {
+    // A plugin for the CPU under CUDA's name shows what CUDA would get.
+    target.has_xla_cpu_compiler = c->has_xla_cpu_compiler && platform != "CUDA";
+    target.has_64_bit_types = c->config.has_64_bit_types;
+    target.needs_safeguards = c->config.needs_safeguards;
+  }
   return target;
 }
 

@@ -50,12 +50,17 @@ struct Client {
   py::object record = py::module_::import("types").attr("SimpleNamespace");
   py::object client, coordinator;
   py::object plugin;  // Its C API.
+  bool has_xla_cpu_compiler = false;
   py::list all_devices, local_devices;
   Devices devices;
   py::object device, whole;  // This process's first device, and the sharding of an array on it.
 };
 
 const Client& client();
+
+/// The user's, and ours for the client's compiler.
+CompileOptions compile_options(const Client& c, const hlo::Module& module, const Placement& placement,
+                               const Executable::Options& given);
 
 class Buffer {
  public:
@@ -77,15 +82,13 @@ class Buffer {
   hlo::Type type;
   Place place;
   const hlo::Sharding* sharding;
+  bool channels_last = false;  // Then `array` has its dimensions in that order.
 
  private:
   void start_counting();
 
   mutable int64_t counted_ = 0;
 };
-
-/// The same value on this process's first device.
-BufferPtr on_one_device(const BufferPtr& buffer);
 
 /// A digest of the values, uploaded since the last call, that other processes should have uploaded too.
 size_t take_digest_of_shared_uploads();

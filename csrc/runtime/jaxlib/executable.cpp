@@ -8,51 +8,13 @@
 #include "runtime/cpu/host.h"
 #include "runtime/disk_cache.h"
 #include "runtime/free_list.h"
+#include "runtime/gpu_caches.h"
 #include "runtime/jaxlib/client.h"
+#include "stablehlo/movement.h"
 #include "stablehlo/safeguards.h"
 
 namespace lazuli::runtime {
 namespace {
-
-CompileOptions cpu_options(const hlo::Module& module, const Placement& placement) {
-  // This pass would drop the barriers that keep recomputation apart from the forward pass.
-  std::string disabled = "cse_barrier_expander";
-  // This one compiles a small loop as a single function, which can hold no barrier. XLA's own loops have none.
-  if (module.has("stablehlo.while")) disabled += ",small-while-loop-hoisting";
-  CompileOptions options;
-  if (placement.partitioned) {  // By default, all of FSDP's weights and gradients would be whole at once.
-    disabled += ",cpu-all-reduce-combiner";
-    options["xla_cpu_enable_concurrency_optimized_scheduler"] = false;
-  }
-  options["xla_disable_hlo_passes"] = disabled;
-  // The older code generator compiles twice as fast, runs no slower, and is the one that heeds the vector width.
-  if (!jaxlib_is_at_least(0, 11)) options["xla_cpu_use_fusion_emitters"] = false;
-  // The YNNPACK fusions give wrong sums past 32,768 columns, drop NaN from maxima, and crash at rank 7.
-  options["xla_cpu_experimental_ynn_fusion_type"] = std::string();
-#ifdef __x86_64__
-  // Without the instructions, XLA's 512-bit maths routines can crash.
-  if (__builtin_cpu_supports("avx512f")) options["xla_cpu_prefer_vector_width"] = int64_t{512};
-#endif
-  return options;
-}
-
-CompileOptions cuda_options(const Placement& placement, bool deterministic) {
-  // Only cuBLAS's products take their bias before rounding, and are padded to sizes that suit the tensor cores.
-  CompileOptions options{{"xla_gpu_enable_triton_gemm", false}};
-  if (deterministic) options["xla_gpu_exclude_nondeterministic_ops"] = true;
-  // Otherwise each process waits for the others to compile the same module, and a replica's graphs are its own.
-  if (!placement.partitioned) options["xla_gpu_shard_autotuning"] = false;
-  return options;
-}
-
-py::list compile_options(const Client& c, const hlo::Module& module, const Placement& placement,
-                         const Executable::Options& given) {
-  CompileOptions options = given.custom;                 // An insertion keeps what is there.
-  options.emplace("xla_allow_excess_precision", false);  // Round each bf16 result, as eager does.
-  if (c.config.platform == "CPU") options.merge(cpu_options(module, placement));
-  if (c.config.platform == "CUDA") options.merge(cuda_options(placement, given.deterministic));
-  return py::cast(options).attr("items")();
-}
 
 py::list devices_of(const Client& c, const Placement& placement) {
   if (placement.partitioned) return c.all_devices;
@@ -74,9 +36,9 @@ py::object device_ids(const Client& c, const Placement& placement) {
   return placement.partitioned ? column.attr("T") : column;
 }
 
-py::object options_for(const Client& c, const Placement& placement, const py::list& overrides) {
+py::object options_for(const Client& c, const Placement& placement, const CompileOptions& overrides) {
   py::object options = c.xla.attr("CompileOptions")();
-  options.attr("env_option_overrides") = overrides;
+  options.attr("env_option_overrides") = py::list(py::cast(overrides).attr("items")());
   py::object ids = device_ids(c, placement);
   py::object build = options.attr("executable_build_options");
   build.attr("num_replicas") = ids.attr("shape")[py::int_(0)];
@@ -87,14 +49,12 @@ py::object options_for(const Client& c, const Placement& placement, const py::li
   return options;
 }
 
-// All that a compiled program depends on. A kernel is only a call in the module's text, and is bound when it runs.
-std::string cache_key(const Client& c, const std::string& stablehlo, const Placement& placement,
-                      const py::list& overrides) {
-  py::tuple facts =
-      py::make_tuple(c.config.version, jaxlib("version").attr("__version__"), c.config.platform,
-                     c.client.attr("platform_version"), c.device.attr("device_kind"), py::bytes(describe_processor()),
-                     overrides, py::bytes(c.config.xla_flags), device_ids(c, placement).attr("tolist")());
-  return std::string(py::repr(facts)) + stablehlo;
+// With the module, all that a compiled program depends on. A kernel is only a call in that, and is bound when it runs.
+std::string describe_compiler(const Client& c, const CompileOptions& options) {
+  return py::repr(py::make_tuple(c.config.version, jaxlib("version").attr("__version__"), c.config.platform,
+                                 c.client.attr("platform_version"), c.config.plugin_identity,
+                                 c.device.attr("device_kind"), py::bytes(describe_processor()), options,
+                                 py::bytes(c.config.xla_flags)));
 }
 
 // Nothing if XLA or the plugin refuses.
@@ -108,31 +68,59 @@ std::optional<py::object> attempt(Function function) {
   }
 }
 
-std::pair<py::object, Executable::Origin> load_or_compile(const Client& c, const std::string& stablehlo,
-                                                          const Placement& placement, const py::list& overrides) {
-  using enum Executable::Origin;
-  py::object options = options_for(c, placement, overrides);
-  py::object devices = c.xla.attr("DeviceList")(py::tuple(devices_of(c, placement)));
-  std::optional<DiskCache> cache;
-  if (auto now = settings(); !now->disk_cache_folder.empty()) {
-    cache.emplace(now->disk_cache_folder, now->disk_cache_read_only, now->disk_cache_bytes);
+// Whatever goes wrong with the compiler's own caches costs only another compile.
+py::object with_gpu_caches(const GpuCaches& caches, const CompileOptions& options, const auto& compile) {
+  CompileOptions extended = options;
+  extended.merge(CompileOptions(caches.options()));
+  if (std::optional<py::object> compiled = attempt([&] { return compile(extended); })) {
+    caches.keep();
+    return *compiled;
   }
-  std::string key = cache ? cache_key(c, stablehlo, placement, overrides) : "";
-  if (std::optional<std::string> stored = cache ? cache->load(key) : std::nullopt) {
-    auto load = [&] { return c.client.attr("deserialize_executable")(py::bytes(*stored), devices, options); };
-    if (std::optional<py::object> loaded = attempt(load)) return {*loaded, Loaded};
-  }
-  py::object compiled = c.client.attr("compile_and_load")(stablehlo, devices, options);
-  if (!cache || cache->read_only()) return {compiled, cache ? Missed : Compiled};
-  std::optional<py::object> bytes = attempt([&] { return c.client.attr("serialize_executable")(compiled); });
-  return {compiled, bytes && cache->store(key, bytes->cast<std::string>()) ? Missed : MissedAndNotStored};
+  py::object compiled = compile(options);
+  caches.discard();
+  return compiled;
 }
 
-std::string text_of(py::handle loaded) { return loaded.attr("get_hlo_text")().cast<std::string>(); }
+std::pair<py::object, Executable::Origin> load_or_compile(const Client& c, const std::string& stablehlo,
+                                                          const Placement& placement, const CompileOptions& options) {
+  using enum Executable::Origin;
+  py::object devices = c.xla.attr("DeviceList")(py::tuple(devices_of(c, placement)));
+  auto compile = [&](const CompileOptions& given) {
+    return c.client.attr("compile_and_load")(stablehlo, devices, options_for(c, placement, given));
+  };
+  std::shared_ptr<const Settings> now = settings();
+  if (now->disk_cache_folder.empty()) return {compile(options), Compiled};
 
-bool communicates(const std::string& hlo) {
-  auto has = [&](const char* op) { return hlo.find(op) != std::string::npos; };
-  return std::ranges::any_of(std::array{" all-", " reduce-scatter", " collective-"}, has);
+  DiskCache cache(now->disk_cache_folder, now->disk_cache_read_only, now->disk_cache_bytes);
+  std::string compiler = describe_compiler(c, options);
+  std::string key = compiler + std::string(py::repr(device_ids(c, placement).attr("tolist")())) + stablehlo;
+  if (std::optional<std::string> stored = cache.load(key)) {
+    auto load = [&] {
+      return c.client.attr("deserialize_executable")(py::bytes(*stored), devices, options_for(c, placement, options));
+    };
+    if (std::optional<py::object> loaded = attempt(load)) return {*loaded, Loaded};
+  }
+  // Processes that tune one program together must all start from the same choices.
+  bool has_gpu_caches = c.config.platform == "CUDA" && (c.config.size == 1 || !placement.partitioned);
+  py::object compiled =
+      has_gpu_caches ? with_gpu_caches(GpuCaches(cache, compiler), options, compile) : compile(options);
+  if (cache.read_only()) return {compiled, Missed};
+  std::optional<py::object> bytes = attempt([&] { return c.client.attr("serialize_executable")(compiled); });
+  return {compiled, bytes && cache.store(key, bytes->cast<std::string>()) ? Missed : MissedAndNotStored};
+}
+
+// Whether the partitioner has put a collective in the program.
+bool communicates(const py::object& loaded) {
+  py::object module = loaded.attr("hlo_modules")()[py::int_(0)];
+  for (py::handle computation : module.attr("computations")()) {
+    for (py::handle instruction : computation.attr("instructions")()) {
+      auto opcode = instruction.attr("opcode").attr("name").cast<std::string>();
+      if (opcode.starts_with("kCollective") || opcode.starts_with("kAllGather") || opcode.starts_with("kAllReduce") ||
+          opcode.ends_with("AllToAll") || opcode == "kReduceScatter")
+        return true;
+    }
+  }
+  return false;
 }
 
 }  // namespace
@@ -157,7 +145,7 @@ Executable::Executable(hlo::Module module, const std::vector<hlo::Type>& results
   }();
   state_ = with_python("compile a graph", [&] {
     const Client& c = client();
-    if (c.config.platform == "CPU") check_room_to_compile(std::ssize(stablehlo));
+    if (c.has_xla_cpu_compiler) check_room_to_compile(std::ssize(stablehlo));
     auto [loaded, origin] = load_or_compile(c, stablehlo, placement, compile_options(c, module, placement, options));
 
     py::list handlers;
@@ -165,6 +153,8 @@ Executable::Executable(hlo::Module module, const std::vector<hlo::Type>& results
     for (size_t i = 0; i < results.size(); ++i) {
       const hlo::Sharding* sharding = placement.partitioned ? placement.results[i] : nullptr;
       hlo::Type stored = sharding != nullptr ? sharding->padded_type(results[i]) : results[i];
+      if (placement.channels_last_results.contains(i))
+        stored.shape = hlo::pick(stored.shape, hlo::channels_last_order(stored.rank()));
       handlers.append(
           c.xla.attr("array_result_handler")(c.abstract_value(stored), c.array_sharding(sharding), true, **unchecked));
     }
@@ -177,8 +167,7 @@ Executable::Executable(hlo::Module module, const std::vector<hlo::Type>& results
     } catch (py::error_already_set&) {
       if (c.config.platform == "CPU") throw;  // A plugin need not know.
     }
-    bool joint =
-        placement.partitioned && std::ssize(c.devices.local) < c.devices.count() && communicates(text_of(loaded));
+    bool joint = placement.partitioned && std::ssize(c.devices.local) < c.devices.count() && communicates(loaded);
     return std::unique_ptr<State>(new State{PythonObject(loaded), PythonObject(loaded.attr("execute_sharded")),
                                             PythonObject(handlers), results, placement, memory, origin,
                                             joint ? std::optional(std::hash<std::string>()(stablehlo)) : std::nullopt});
@@ -191,12 +180,17 @@ Executable::Memory Executable::memory() const { return state_->memory; }
 Executable::Origin Executable::origin() const { return state_->origin; }
 
 std::string Executable::text() const {
-  return with_python("print a program", [&] { return text_of(state_->loaded.get()); });
+  return with_python("print a program",
+                     [&] { return state_->loaded.get().attr("get_hlo_text")().cast<std::string>(); });
 }
 
 Executable::Arguments Executable::prepare(std::vector<BufferPtr> buffers) const {
   return with_python("run a graph", [&] {
-    for (BufferPtr& buffer : buffers) buffer = state_->placement.partitioned ? place(buffer) : on_one_device(buffer);
+    const Placement& placement = state_->placement;
+    for (size_t i = 0; i < buffers.size(); ++i) {
+      buffers[i] = placement.partitioned ? place(buffers[i])
+                                         : on_one_device(buffers[i], placement.channels_last_arguments.contains(i));
+    }
     Arguments arguments{std::move(buffers)};
     if (state_->digest) {  // Different programs would exchange the wrong data, or abort.
       arguments.interrupted = callbacks().agree_on_program(*state_->digest, take_digest_of_shared_uploads());
@@ -219,9 +213,11 @@ std::vector<BufferPtr> Executable::execute(const Arguments& arguments, std::span
     std::vector<BufferPtr> buffers;
     buffers.reserve(outputs.size());
     for (size_t i = 0; i < outputs.size(); ++i) {
-      buffers.push_back(make_recycled<Buffer>(
-          outputs[i], state_->results[i], placement.partitioned ? Buffer::Place::AllDevices : Buffer::Place::OneDevice,
-          placement.partitioned ? placement.results[i] : hlo::Sharding::unmarked()));
+      auto buffer = make_recycled<Buffer>(outputs[i], state_->results[i],
+                                          placement.partitioned ? Buffer::Place::AllDevices : Buffer::Place::OneDevice,
+                                          placement.partitioned ? placement.results[i] : hlo::Sharding::unmarked());
+      buffer->channels_last = placement.channels_last_results.contains(i);
+      buffers.push_back(std::move(buffer));
     }
     return buffers;
   });

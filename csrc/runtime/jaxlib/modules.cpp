@@ -28,7 +28,8 @@ class Reader {
 
   hlo::Block block_of(py::handle region) {
     py::object theirs = region.attr("blocks")[py::int_(0)];
-    hlo::Block block{.arguments = values_of(theirs.attr("arguments"))};
+    hlo::Block block;
+    block.arguments = values_of(theirs.attr("arguments"));
     for (py::handle op : theirs.attr("operations")) block.ops.push_back(op_of(op.attr("operation")));
     block.results = std::move(block.ops.back().operands);
     block.terminator = std::move(block.ops.back().name);
@@ -81,8 +82,13 @@ void run_passes(const py::object& module, const std::string& passes) {
 
 }  // namespace
 
-std::string pretty_text(const std::string& stablehlo) {
-  return with_python("print a graph", [&] { return std::string(py::str(parse(stablehlo))); });
+std::string pretty_text(const std::string& stablehlo, bool with_locations) {
+  return with_python("print a graph", [&] {
+    return parse(stablehlo)
+        .attr("operation")
+        .attr("get_asm")("enable_debug_info"_a = with_locations)
+        .cast<std::string>();
+  });
 }
 
 std::string portable_text(const std::string& stablehlo) {

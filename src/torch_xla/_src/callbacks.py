@@ -12,7 +12,7 @@ from torch_xla._src import config, patches
 from torch_xla._src.cluster import peers
 from torch_xla._src.composites import op_list
 from torch_xla._src.diagnostics import explain
-from torch_xla._src.runtime import compiled_region, plugins, world
+from torch_xla._src.runtime import compiled_region, plugins, versions, world
 
 
 class FallbackWarning(UserWarning):
@@ -34,6 +34,7 @@ def _client_config(version: str) -> SimpleNamespace:
     joined, platform = peers.join(), _XLAC.device_type()
     plugins.configure_process()
     plugin_path = "" if platform == "CPU" else plugins.library_path()
+    versions.check(plugin_path)
     return SimpleNamespace(
         platform=platform,
         version=version,
@@ -41,7 +42,9 @@ def _client_config(version: str) -> SimpleNamespace:
         cpu_devices=config.CPU_DEVICES.get(),
         block_cache=config.BLOCK_CACHE.get(),
         plugin_path=plugin_path,
-        plugin_extension=plugins.extension_for(plugin_path),
+        plugin_extension=versions.extension_for(plugin_path),
+        plugin_identity=plugin_path and versions.identity_of(plugin_path),
+        needs_safeguards=bool(plugins.default().needs_safeguards()),
         has_64_bit_types=bool(plugins.default().has_64_bit_types()),
         plugin_options=plugins.gpu_options(platform) | dict(plugins.default().client_create_options() or {}),
         uses_coordinator=bool(plugins.default().requires_xla_coordinator()),

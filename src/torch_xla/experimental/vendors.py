@@ -1,5 +1,5 @@
 """Our composites in the terms that vendors' compilers match. Written from their sources, and never run through them."""
 
-from torch_xla._src.composites.vendor_maps import TenstorrentAdamW, litert, tenstorrent
+from torch_xla._src.composites.vendor_maps import litert, tenstorrent
 
-__all__ = ["TenstorrentAdamW", "litert", "tenstorrent"]
+__all__ = ["litert", "tenstorrent"]

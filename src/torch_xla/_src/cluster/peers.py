@@ -170,7 +170,11 @@ def _ended_ranks() -> list[int]:
 
 def explain(text: str) -> str:
     """Return an error's text, prefixed with the cause if that is another process's exit or time-out."""
-    if "gloo" not in text.lower() or "a peer " in text:  # An inner call may have explained it already.
+    if "a peer " in text:  # An inner call has explained it already.
+        return text
+    if "nccl" in text.lower() and (ranks := _ended_ranks()):
+        return f"a peer has died or left the job ({kv_store.describe(ranks)} ended): {text}"
+    if "gloo" not in text.lower():
         return text
     if any(sign in text.lower() for sign in ("timed out", "timeout")):
         ended = f" ({kv_store.describe(ranks)} ended)" if (ranks := _ended_ranks()) else ""

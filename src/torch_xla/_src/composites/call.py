@@ -4,6 +4,7 @@ The body's own autograd graph is kept. Differentiating it records the backward c
 forward ops that it depends on. So the backward recomputes them, with the same random keys, and runs no Python twice.
 """
 
+import contextlib
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -24,14 +25,14 @@ WANTED = "needs_input_grad"  # A backward composite's attribute, with a boolean 
 names_recorded: set[str] = set()
 
 
-def told_of_wanted_gradients(function: Callable[..., R]) -> Callable[..., R]:
-    """Return a function that takes the attribute `WANTED`, and passes it on only if this one names it."""
-    try:
-        if WANTED in inspect.signature(function).parameters:
-            return function
-    except ValueError:  # A built-in function.
-        pass
-    return lambda *operands, **attributes: function(*operands, **{k: v for k, v in attributes.items() if k != WANTED})
+def told_if_it_asks(function: Callable[..., R], keywords: Sequence[str]) -> Callable[..., R]:
+    """Return a function that may be given these keywords, and passes on only those that this one names."""
+    unasked = set(keywords)
+    with contextlib.suppress(ValueError):  # A built-in function has no signature.
+        unasked -= inspect.signature(function).parameters.keys()
+    if not unasked:
+        return function
+    return lambda *operands, **given: function(*operands, **{k: v for k, v in given.items() if k not in unasked})
 
 
 class CompositeCall:

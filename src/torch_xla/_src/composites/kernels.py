@@ -16,7 +16,7 @@ from torch_xla import _XLAC
 from torch_xla._src import config
 from torch_xla._src.composites import op_list
 from torch_xla._src.composites.attributes import check_name
-from torch_xla._src.composites.call import names_recorded, told_of_wanted_gradients
+from torch_xla._src.composites.call import WANTED, names_recorded, told_if_it_asks
 from torch_xla._src.config import Undo
 
 _TERMS = r"(\.\.\.)?[A-Za-z_]*(,(\.\.\.)?[A-Za-z_]*)*"
@@ -61,7 +61,8 @@ def register_kernel(
 
     `when` is called like `fn` at compile time, on tensors without data, and declines by returning false. The newest
     kernel that accepts wins. A function that names `needs_input_grad` learns which results of a backward composite of
-    yours are wanted, and may return None for the others.
+    yours are wanted, and may return None for the others. With `emits`, one that names
+    `needs_result` learns which results of any op the graph reads.
 
     `split` says how the kernel may run on shards: an equation with a term for each operand and result, or a function
     that is called like `when` and returns one or None. Letters and `...` may be split, `_` may not, and a result that
@@ -75,11 +76,11 @@ def register_kernel(
         check_name(fn)
         if split is not None:
             raise ValueError(f"register_kernel expected no `split` for a new name, but got {split!r}")
-    if name.endswith("_backward"):
-        when = when and told_of_wanted_gradients(when)
-        fn = told_of_wanted_gradients(fn) if callable(fn) else fn
-        split = told_of_wanted_gradients(split) if callable(split) else split
     runs_in_python = callable(fn) and not emits
+    hints = [WANTED] * name.endswith("_backward") + ["needs_result"] * (not runs_in_python)
+    when = when and told_if_it_asks(when, hints)
+    fn = told_if_it_asks(fn, hints) if callable(fn) else fn
+    split = told_if_it_asks(split, hints) if callable(split) else split
     if runs_in_python and platform.upper() not in ("CPU", "CUDA"):
         raise NotImplementedError(f"a Python kernel runs only on the platforms 'cpu' and 'cuda', but got {platform!r}")
     if runs_in_python and platform.upper() == "CUDA":

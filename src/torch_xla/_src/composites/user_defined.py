@@ -13,7 +13,7 @@ from torch_xla import _XLAC
 from torch_xla._src.capture.context import can_record, capturing
 from torch_xla._src.composites import markers
 from torch_xla._src.composites.attributes import Attributes, check_attributes, check_name
-from torch_xla._src.composites.call import WANTED, Backward, CompositeCall, told_of_wanted_gradients
+from torch_xla._src.composites.call import WANTED, Backward, CompositeCall, told_if_it_asks
 from torch_xla._src.util import P, R, flatten_tensors, is_differentiable
 
 
@@ -75,7 +75,7 @@ def _with_forward_state(name: str, backward: Callable[..., object], attributes: 
         with contextlib.ExitStack() as stack, autocast:
             stack.callback(generator.set_state, generator.get_state())
             generator.set_state(state)
-            returned = told_of_wanted_gradients(backward)(*grads, *operands, *saved, **attributes | wanted)
+            returned = told_if_it_asks(backward, [WANTED])(*grads, *operands, *saved, **attributes | wanted)
         found = list(returned) if isinstance(returned, tuple | list) else [returned]
         if len(found) != len(floating):
             raise TypeError(

@@ -1,7 +1,6 @@
 """Kernels that emit the composites of Tenstorrent's and LiteRT's compilers. A call that they cannot take stays ours."""
 
 import contextlib
-import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -15,7 +14,7 @@ from torch_xla._src.composites.kernels import register_kernel
 from torch_xla._src.config import Undo
 
 _Function = Callable[..., Any]
-_TILE = 32  # Tenstorrent keeps the logsumexp in rows of this width.
+_TILE = 32  # Tenstorrent pads to multiples of this, and keeps the logsumexp in rows of this width.
 
 
 def _composite(name: str, attributes: Mapping[str, object], body: _Function, *operands: Tensor) -> Any:
@@ -71,8 +70,38 @@ def _tt_group_norm(x: Tensor, *affine: Tensor | None, N: int, C: int, HxW: int, 
     return output, *body(x, *affine)[1:]
 
 
-def _tt_takes_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout_p: float, **_: object) -> bool:
-    return mask is None and not dropout_p and q.size(2) == k.size(2) and q.size(0) == k.size(0) and k.shape == v.shape
+def _tt_trains(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout_p: float, **_: object) -> bool:
+    """`sdpa_fw` and `sdpa_bw` take the scale and the length from shapes that are padded to whole tiles."""
+    in_tiles = q.size(2) % _TILE == 0 and q.size(3) % _TILE == 0
+    return in_tiles and mask is None and not dropout_p and q.size(2) == k.size(2) and k.shape == v.shape
+
+
+def _tt_infers(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, dropout_p: float, **_: object
+) -> bool:
+    return not dropout_p and k.shape == v.shape and not (is_causal and q.size(2) != k.size(2))
+
+
+def _needs_gradient(needs_result: Sequence[bool] | None) -> bool:
+    return needs_result is None or needs_result[1]  # Only the backward pass reads the logsumexp.
+
+
+def _tt_takes_attention(*operands: Any, needs_result: Sequence[bool] | None = None, **attributes: Any) -> bool:
+    return (_tt_trains if _needs_gradient(needs_result) else _tt_infers)(*operands, **attributes)
+
+
+def _tt_inference(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, scale: float) -> Any:
+    """Theirs takes only an additive mask, with a row for each query."""
+
+    def body(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Any:
+        return torch.ops.lazuli.scaled_dot_product_attention(q, k, v, bias, is_causal, scale)[0]
+
+    if mask is not None:
+        mask = torch.where(mask, q.new_zeros(()), -math.inf) if mask.dtype is torch.bool else mask
+        mask = mask.expand(-1, -1, q.size(2), k.size(2))
+    attributes = {"is_causal": is_causal, "scale": scale}
+    output = _composite("tenstorrent.scaled_dot_product_attention", attributes, body, *_given(q, k, v, mask))
+    return output, q.new_zeros(q.shape[:3], dtype=torch.promote_types(q.dtype, torch.float32))
 
 
 def _tt_settings(
@@ -88,7 +117,12 @@ def _as_tiles(logsumexp: Tensor) -> Tensor:
     return logsumexp.unsqueeze(-1).expand(*logsumexp.shape, _TILE)
 
 
-def _tt_attention(q: Tensor, k: Tensor, v: Tensor, mask: None, is_causal: bool, scale: float, **_: object) -> Any:
+def _tt_attention(
+    *operands: Any, is_causal: bool, scale: float, needs_result: Sequence[bool] | None = None, **_: object
+) -> Any:
+    q, k, v, mask = operands
+    if not _needs_gradient(needs_result):
+        return _tt_inference(q, k, v, mask, is_causal, scale)
     attributes, fixed, rescale = _tt_settings(q, is_causal, scale)
 
     def body(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
@@ -113,14 +147,15 @@ def _tt_attention_backward(*operands: Tensor, is_causal: bool, scale: float, **_
 
 
 def tenstorrent(platform: str = "tt") -> Undo:
-    """Emit `tenstorrent.gelu`, `gelu_tanh`, the three norms, `sdpa_fw` and `sdpa_bw`. Also a context manager.
+    """Emit `tenstorrent.gelu`, `gelu_tanh`, the three norms and attention. Also a context manager.
 
-    Attention with a mask, with dropout or with fewer queries than keys stays ours. With `platform="export"`, this
-    applies in exports.
+    Attention is `scaled_dot_product_attention` where it needs no gradient, and otherwise `sdpa_fw` and `sdpa_bw`. Those
+    two take no mask, as many queries as keys, and only multiples of 32 for the length and the head size. Other calls,
+    and all with dropout, stay ours. With `platform="export"`, this applies in exports.
     """
 
     def takes_backward(*operands: Any, **attributes: Any) -> bool:
-        return _tt_takes_attention(*operands[1:5], **attributes)
+        return _tt_trains(*operands[1:5], **attributes)
 
     return _register(
         platform,
@@ -133,44 +168,6 @@ def tenstorrent(platform: str = "tt") -> Undo:
             "scaled_dot_product_attention_backward": (_tt_attention_backward, takes_backward),
         },
     )
-
-
-def _tt_adamw(numbers: Mapping[str, float], parameter: Tensor, grad: Tensor, *state: Tensor) -> tuple[Tensor, ...]:
-    average = state[0].lerp(grad, 1 - numbers["beta1"])
-    square = state[1].lerp(grad * grad, 1 - numbers["beta2"])
-    largest = [each.maximum(square) for each in state[2:]]
-    root = ((largest[0] if largest else square) / (1 - numbers["beta2_pow"])).sqrt() + numbers["epsilon"]
-    change = average / root * (numbers["lr"] / (1 - numbers["beta1_pow"]))
-    return parameter * (1 - numbers["lr"] * numbers["weight_decay"]) - change, average, square, *largest
-
-
-class TenstorrentAdamW(torch.optim.AdamW):
-    """AdamW, whose update of each parameter is a `tenstorrent.adamw`. It keeps AdamW's state.
-
-    That composite has the learning rate and the powers of the betas as attributes, so each step is a new program.
-    """
-
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update the parameters, and return what `closure` does."""
-        with torch.enable_grad():
-            loss = closure and closure()
-        with torch.no_grad():
-            for group in self.param_groups:
-                for parameter in group["params"]:
-                    if parameter.grad is not None:
-                        self._update(parameter, -parameter.grad if group["maximize"] else parameter.grad, group)
-        return loss
-
-    def _update(self, parameter: Tensor, grad: Tensor, group: dict[str, Any]) -> None:
-        state, names = self.state[parameter], ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"][: 2 + group["amsgrad"]]
-        if not state:
-            state.update({name: torch.zeros_like(parameter) for name in names}, step=torch.zeros((), device="cpu"))
-        count, (beta1, beta2) = float(state["step"].add_(1)), map(float, group["betas"])
-        numbers = {"beta1": beta1, "beta2": beta2, "beta1_pow": beta1**count, "beta2_pow": beta2**count}
-        numbers |= {"lr": float(group["lr"]), "epsilon": group["eps"], "weight_decay": float(group["weight_decay"])}
-        kept = [state[name] for name in names]
-        body = functools.partial(_tt_adamw, numbers)
-        torch._foreach_copy_([parameter, *kept], _composite("tenstorrent.adamw", numbers, body, parameter, grad, *kept))
 
 
 def _odml_rms_norm(x: Tensor, weight: Tensor | None, normalized_shape: Sequence[int], eps: float) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_xla import _XLAC
 from torch_xla._src import config
 from torch_xla._src.patches.import_hooks import wrap
 from torch_xla._src.runtime import device_module, devices
@@ -24,6 +25,11 @@ def _exchange_device(index: int) -> int:
     return device_module.current_device()
 
 
+def _default_generator(index: int) -> torch.Generator:
+    device_module.device(index)
+    return _XLAC.default_generator()
+
+
 # By their names in `torch._C`.
 _ANSWERS: dict[str, Callable[..., object]] = {
     "_get_accelerator": lambda *_, **__: torch.device("xla"),
@@ -33,6 +39,7 @@ _ANSWERS: dict[str, Callable[..., object]] = {
     "_accelerator_exchangeDevice": _exchange_device,
     "_accelerator_maybeExchangeDevice": _exchange_device,
     "_accelerator_getDeviceCapability": lambda _: {"supported_dtypes": {getattr(torch, name) for name in _DTYPES}},
+    "_accelerator_getDefaultGenerator": _default_generator,
     "_accelerator_getStream": lambda index: torch.Stream(devices.resolve(index)),
     "_accelerator_setStream": device_module.set_stream,
     "_accelerator_synchronizeDevice": device_module.synchronize,
@@ -48,7 +55,7 @@ _ANSWERS: dict[str, Callable[..., object]] = {
 
 def is_chosen() -> bool:
     """Return whether the device is the program's accelerator. Programs may set the variable after their imports."""
-    return bool(config.getenv(config.PLATFORM.name))
+    return bool(config.getenv(config.PLATFORM.name)) and config.USE_TORCH_XLA.get().lower() not in ("0", "false")
 
 
 def answer_for_the_device() -> None:

@@ -25,7 +25,7 @@ def library_in(package: str) -> str | None:
     return str(max(libraries, key=lambda path: path.stat().st_size)) if libraries else None
 
 
-def _cuda_device_count() -> int:
+def cuda_device_count() -> int:
     """Return how many GPUs the driver shows. This needs no CUDA build of torch, and makes no context."""
     # In another process, because a child that is forked after `cuInit` cannot use CUDA.
     source = "from ctypes import *; d, n = CDLL('libcuda.so.1'), c_int(); d.cuInit(0); d.cuDeviceGetCount(byref(n))"
@@ -66,6 +66,13 @@ class DevicePlugin:
         """Return whether the compiler takes f64, i64 and complex128. If not, tensors of those are kept in 32 bits."""
         return True
 
+    def needs_safeguards(self) -> bool:
+        """Return whether the compiler may change values, as by contracting a multiply into an add.
+
+        If so, its modules get the safeguards against that: additions of zero, and optimization barriers.
+        """
+        return True
+
 
 class Library(DevicePlugin):
     """A plugin of which only the path is known."""
@@ -94,7 +101,7 @@ class _Packaged(DevicePlugin):
 
 class _Cuda(_Packaged):
     def physical_chip_count(self) -> int:
-        return config.GPU_DEVICES.get() or max(_cuda_device_count(), 1)
+        return config.GPU_DEVICES.get() or max(cuda_device_count(), 1)
 
 
 class _Tpu(_Packaged):

@@ -1,15 +1,13 @@
 """Finds the `DevicePlugin` of the current platform, and calls its hooks."""
 
 import functools
-import importlib.util
 import os
 from importlib import metadata
-from pathlib import Path
 
 from torch_xla import _XLAC
 from torch_xla._src import config
 from torch_xla._src.runtime import world
-from torch_xla._src.runtime.device_plugin import BUILT_IN, DevicePlugin, Library, library_in
+from torch_xla._src.runtime.device_plugin import BUILT_IN, DevicePlugin, Library, cuda_device_count, library_in
 
 _NONE = DevicePlugin()
 _registered: dict[str, DevicePlugin] = {}
@@ -56,22 +54,27 @@ def _memory_options() -> dict[str, object]:
     }
 
 
+def _own_gpu(device_type: str) -> dict[str, object]:
+    """Without this option a client opens every GPU, and each process would use the first."""
+    shares_host = config.LOCAL_WORLD_SIZE.get() > 1
+    if not shares_host and (world.is_spmd() or world.launched_local_rank() is None):
+        return {}
+    rank, count = world.local_rank(), cuda_device_count() if device_type == "CUDA" else 0
+    if count == 1:  # The launcher shows each process its own.
+        return {}
+    if 0 < count <= rank:
+        raise ValueError(f"each process on a host needs a GPU, but the local rank is {rank} and {count} are visible")
+    return {"visible_devices": [rank]}
+
+
 def gpu_options(device_type: str) -> dict[str, object]:
     """Return the options for XLA's GPU plugins: memory, and this process's rank. Processes on a host get a GPU each."""
     if device_type not in ("CUDA", "ROCM"):
         return {}
     options = _memory_options()
     if world.process_count() > 1:
-        options |= {"node_id": world.process_index(), "num_nodes": world.process_count()}
-        options |= {"visible_devices": [world.local_rank()]} if config.LOCAL_WORLD_SIZE.get() > 1 else {}
+        options |= {"node_id": world.process_index(), "num_nodes": world.process_count()} | _own_gpu(device_type)
     return options
-
-
-def extension_for(library: str) -> str:
-    """Return the module that registers FFI handlers with JAX's CUDA plugin, or "" for any other library."""
-    package = f"jax_{Path(library).parent.name.removeprefix('xla_')}_plugin"
-    known = package.startswith("jax_cuda") and importlib.util.find_spec(package)
-    return f"{package}.cuda_plugin_extension" if known else ""
 
 
 def library_path() -> str:

@@ -46,10 +46,16 @@ def process_index() -> int:
     return _rank_and_count()[0]
 
 
+def launched_local_rank() -> int | None:
+    """Return this process's index on its host, if torchrun, SLURM or Open MPI has said it."""
+    given = (variable.get() for variable in (config.LOCAL_RANK, config.SLURM_LOCAL_RANK, config.MPI_LOCAL_RANK))
+    return next((rank for rank in given if rank >= 0), None)
+
+
 def local_rank() -> int:
     """Return this process's index among those on its host. Without a launcher, each host has one."""
     rank = launched_rank()
-    return local if launched_count() > 1 and (local := config.LOCAL_RANK.get()) >= 0 else rank
+    return local if launched_count() > 1 and (local := launched_local_rank()) is not None else rank
 
 
 def local_process_count() -> int:
