@@ -20,7 +20,7 @@ import torch
 
 from benchmarks import chart, machine, report, whole_jobs
 from benchmarks.jobs import JOBS
-from benchmarks.worker import Worker
+from benchmarks.worker import Worker, time_in_turns
 from benchmarks.workloads import BACKENDS, FOR_GPUS, ON_GPU, STANDARD, WORKLOADS
 
 
@@ -107,11 +107,8 @@ def measure(name: str, args: argparse.Namespace) -> report.Result:
         in_parallel = stack.enter_context(ThreadPoolExecutor(len(backends))).map if ON_GPU else map
         runs = dict(zip(backends, in_parallel(warm_up, backends), strict=True))
         print(f"{name}: timing {args.rounds} rounds", file=sys.stderr)
-        for index in range(args.rounds):
-            first = index % len(backends)
-            for backend in backends[first:] + backends[:first]:
-                runs[backend].rounds.append(workers[backend].call("burst", args.burst))
-        runs = {backend: dataclasses.replace(run, **workers[backend].call("totals")) for backend, run in runs.items()}
+        timed = time_in_turns({backend: workers[backend] for backend in backends}, args.rounds, args.burst)
+        runs = {backend: dataclasses.replace(run, **timed[backend]) for backend, run in runs.items()}
     return report.Result(name, args.autocast, gflop, runs)
 
 

@@ -18,6 +18,7 @@ from torch_xla.debug import metrics, profiler
 SECONDS = 2
 MAX_TRACED_STEPS = 5
 LEAST_SHARE = 0.003
+TOP_KERNELS = 10
 
 
 def _outermost(events: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
@@ -32,7 +33,7 @@ def _outermost(events: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
 
 def _label(name: str) -> str:
     """Return the name of the composite that a kernel replaces, or of an XLA fusion without its numeric suffix."""
-    name = re.sub(r"\.(\d+|clone)", "", name)
+    name = re.sub(r"\.(\d+|clone)|(?<=fusion)_\d+$", "", name)[:80]
     composite = "composite." + re.sub(r"^(aten|lazuli)___?(native_)?", "", name)
     return f"kernel `{composite}`" if metrics.counter_value(f"Kernel::{composite}") else f"XLA `{name}`"
 
@@ -44,6 +45,36 @@ def _trace(step: TrainingStep, count: int) -> list[dict[str, Any]]:
             step()
         profiler.stop_trace()
         return json.loads(gzip.decompress(next(Path(folder).rglob("*.trace.json.gz")).read_bytes()))["traceEvents"]
+
+
+def _ops(events: list[dict[str, Any]]) -> tuple[collections.Counter[str], collections.Counter[str]]:
+    """Return the seconds and the calls of each label: on the device, where the trace has one."""
+    names = {event["pid"]: event["args"]["name"] for event in events if event.get("name") == "process_name"}
+    on_device = [event for event in events if "/device:" in names.get(event.get("pid"), "")]
+    seconds: collections.Counter[str] = collections.Counter()
+    calls: collections.Counter[str] = collections.Counter()
+    for event in _outermost(on_device or events):
+        seconds[_label(event["name"])] += event["dur"] / 1e6
+        calls[_label(event["name"])] += 1
+    for label in [label for label, taken in seconds.items() if taken < LEAST_SHARE * seconds.total()]:
+        seconds["the rest"] += seconds.pop(label)
+        calls["the rest"] += calls.pop(label)
+    return seconds, calls
+
+
+def _columns(taken: float, total: float, steps: int) -> dict[str, str]:
+    return {"ms a step": f"{taken / steps * 1e3:.3f}", "Share": f"{taken / total:.1%}"}
+
+
+def _table_of_ops(
+    seconds: collections.Counter[str], calls: collections.Counter[str], steps: int, most: int | None = None
+) -> str:
+    return report.table(
+        [
+            {"Op": label, "Calls": f"{calls[label] / steps:.0f}", **_columns(taken, seconds.total(), steps)}
+            for label, taken in seconds.most_common(most)
+        ]
+    )
 
 
 def profile(step: TrainingStep) -> str:
@@ -61,21 +92,14 @@ def profile(step: TrainingStep) -> str:
         phases.update({name: times[i + 1] - times[i] for i, name in enumerate(("Recording", "Launch", "Run"))})
 
     traced = min(count, MAX_TRACED_STEPS)
-    seconds: collections.Counter[str] = collections.Counter()
-    calls: collections.Counter[str] = collections.Counter()
-    for event in _outermost(_trace(step, traced)):
-        seconds[_label(event["name"])] += event["dur"] / 1e6
-        calls[_label(event["name"])] += 1
-    for label in [label for label, taken in seconds.items() if taken < LEAST_SHARE * seconds.total()]:
-        seconds["the rest"] += seconds.pop(label)
-        calls["the rest"] += calls.pop(label)
+    by_phase = [{"Phase": name, **_columns(taken, phases.total(), count)} for name, taken in phases.items()]
+    return f"{report.table(by_phase)}\n\n{_table_of_ops(*_ops(_trace(step, traced)), traced)}"
 
-    def columns(taken: float, total: float, steps: int) -> dict[str, str]:
-        return {"ms a step": f"{taken / steps * 1e3:.3f}", "Share": f"{taken / total:.1%}"}
 
-    by_phase = [{"Phase": name, **columns(taken, phases.total(), count)} for name, taken in phases.items()]
-    by_op = [
-        {"Op": label, "Calls": f"{calls[label] / traced:.0f}", **columns(taken, seconds.total(), traced)}
-        for label, taken in seconds.most_common()
-    ]
-    return f"{report.table(by_phase)}\n\n{report.table(by_op)}"
+def device_time(step: TrainingStep) -> str:
+    """Return the time that a warm step keeps the device busy, and its top kernels. XLA profiles without CUDA graphs."""
+    seconds, calls = _ops(_trace(step, MAX_TRACED_STEPS))
+    if not seconds:
+        return "This platform's profiler shows no kernels."
+    total = f"The device's own time is {seconds.total() / MAX_TRACED_STEPS * 1e3:.2f} ms a step."
+    return f"{total}\n\n{_table_of_ops(seconds, calls, MAX_TRACED_STEPS, TOP_KERNELS)}"

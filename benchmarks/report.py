@@ -45,9 +45,9 @@ class Result:
         """Return the backend's speed over the peer's in each round."""
         return [theirs / ours for theirs, ours in zip(self.runs[peer].rounds, self.runs[backend].rounds, strict=True)]
 
-    def speed_over(self, peer: str) -> str:
-        """Return the median of the rounds' ratios, with their range."""
-        ratios = self.ratios(next(iter(self.runs)), peer)
+    def speed_over(self, peer: str, backend: str = "") -> str:
+        """Return the median of the rounds' ratios, with their range. By default it is the first backend's."""
+        ratios = self.ratios(backend or next(iter(self.runs)), peer)
         return f"**{statistics.median(ratios):.2f}** ({min(ratios):.2f} to {max(ratios):.2f})"
 
 

@@ -81,6 +81,12 @@ class Session:
 
         return profile(self._step)
 
+    def device_time(self) -> str:
+        """Return the device's own time for a step, and the table of its top kernels."""
+        from benchmarks.profile import device_time
+
+        return device_time(self._step)
+
     def memory_after(self, steps: int) -> float:
         """Run more steps, and return the resident memory in MiB."""
         for _ in range(steps):
@@ -147,6 +153,17 @@ class Worker:
                 process.terminate()
             process.communicate()
         self._folder.cleanup()
+
+
+def time_in_turns(workers: Mapping[str, Worker], rounds: int, burst: float) -> dict[str, dict[str, Any]]:
+    """Time a burst of each warm backend in each round. Return each one's `rounds`, with its totals."""
+    backends = list(workers)
+    times: dict[str, list[float]] = {backend: [] for backend in backends}
+    for index in range(rounds):
+        first = index % len(backends)
+        for backend in backends[first:] + backends[:first]:
+            times[backend].append(workers[backend].call("burst", burst))
+    return {backend: {"rounds": times[backend], **workers[backend].call("totals")} for backend in backends}
 
 
 def _serve() -> None:

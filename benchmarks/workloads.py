@@ -21,6 +21,7 @@ BACKENDS = (
     "xla-compiled",
     "xla-replay",
     "xla-float32",
+    "xla-deterministic",
     "eager",
     "inductor",
 )
@@ -228,6 +229,8 @@ class TrainingStep:
             import torch_xla
 
             self._sync = torch_xla.sync
+            if backend == "xla-deterministic":  # What most recipes for seeding set.
+                torch.backends.cudnn.deterministic = True
             if backend == "xla-marked":  # Measures the cost of user composites, by making each norm one.
                 norms = {type(module) for module in model.modules() if "Norm" in type(module).__name__}
                 torch_xla.mark_composites(model, dict.fromkeys(norms, "benchmark.norm"))

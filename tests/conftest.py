@@ -6,12 +6,38 @@ import pytest
 import torch
 
 import torch_xla
+from tests.helpers import on_a_plugin
 from torch_xla._src.diagnostics import explain
+
+NO_PLUGIN = "xla-cpu-pjrt has no wheel for this machine"
 
 explain._warned = True  # Tests recompile all the time, and the warning would land in whichever one counts warnings.
 
 # A graph that runs once would be interpreted, and its test would compare ATen with itself. Subprocesses inherit this.
 torch_xla.compile_policy(os.environ.setdefault("XLA_COMPILE_POLICY", "always"))
+
+
+def pytest_addoption(parser):
+    parser.addoption("--plugin", action="store_true", help="run on the CPU's PJRT plugin, as on an accelerator")
+
+
+def pytest_configure(config):
+    if config.getoption("plugin"):
+        if (library := plugin_library()) is None:
+            pytest.exit(NO_PLUGIN, 0)
+        os.environ.update(PJRT_DEVICE="ACME", PJRT_LIBRARY_PATH=str(library))
+
+
+def pytest_collection_modifyitems(items):
+    for item in items if on_a_plugin() else ():
+        for mark in item.iter_markers("cpu_platform"):
+            item.add_marker(pytest.mark.skip(f"needs the CPU platform: {mark.args[0]}"))
+
+
+def plugin_library():
+    if importlib.util.find_spec("xla_plugins") is None:
+        return None
+    return Path(importlib.util.find_spec("xla_plugins.xla_cpu_pjrt").origin).with_name("xla_cpu_pjrt.so")
 
 
 @pytest.fixture
@@ -28,7 +54,10 @@ def policy(monkeypatch):
     torch_xla.compile_policy(previous)
 
 
-@pytest.fixture(params=["always", "never"], ids=["compiled", "interpreted"])
+@pytest.fixture(
+    params=["always", pytest.param("never", marks=pytest.mark.cpu_platform("the interpreter"))],
+    ids=["compiled", "interpreted"],
+)
 def tier(request, policy):
     """Run the test once in each tier."""
     policy(request.param)
@@ -38,9 +67,7 @@ def tier(request, policy):
 @pytest.fixture(scope="session")
 def plugin():
     """The library of a PJRT plugin that runs on the CPU, and stands in for an accelerator's."""
-    if importlib.util.find_spec("xla_plugins") is None:
-        pytest.skip("xla-cpu-pjrt has no wheel for this machine")
-    return Path(importlib.util.find_spec("xla_plugins.xla_cpu_pjrt").origin).with_name("xla_cpu_pjrt.so")
+    return plugin_library() or pytest.skip(NO_PLUGIN)
 
 
 @pytest.fixture(autouse=True)

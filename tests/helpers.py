@@ -21,6 +21,10 @@ TOLERANCE = {
 }
 
 
+def on_a_plugin():
+    return torch_xla.runtime.device_type() != "CPU"
+
+
 def to_cpu(tree):
     return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().cpu(), tree)
 

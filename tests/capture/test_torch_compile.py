@@ -159,6 +159,7 @@ def test_composites_stay_whole_forward_and_backward(name):
     assert op_by_op() == 0
 
 
+@pytest.mark.cpu_platform("a Python kernel")
 def test_a_host_read_between_forward_and_backward_runs_the_forward_once():
     calls = []
     compiled = openxla(lambda x: F.gelu(x).square().sum())

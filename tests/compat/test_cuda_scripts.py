@@ -14,6 +14,7 @@ from torch.nn.attention import flex_attention as flex
 import torch_xla
 import torch_xla.debug.metrics as met
 from tests.helpers import assert_same_as_cpu, results_and_gradients, run_python, to_cpu
+from torch_xla._src.patches import accelerator
 from torch_xla.utils import dlpack
 
 
@@ -66,12 +67,36 @@ def test_torch_accelerator_names_the_device_only_once_a_platform_is_chosen(monke
         api.set_device_index(1)
 
 
+def test_a_hidden_device_is_not_the_accelerator(chosen, monkeypatch):
+    monkeypatch.setenv("USE_TORCH_XLA", "0")
+    assert torch.accelerator.current_accelerator() != torch.device("xla")
+
+
+def test_tensor_type_is_pytorchs_own_until_the_device_is_used():
+    source = """
+        import torch
+        assert torch.Tensor.type is torch._C.TensorBase.type
+        assert torch.ones(2).type(torch.ones(1, device="xla").long().type()).dtype == torch.int64
+    """
+    run_python(source)
+
+
+def test_each_function_behind_torch_accelerator_is_answered_or_concerns_no_device(chosen):
+    of_pytorchs_allocator = {"_accelerator_getAllocatorSettings", "_accelerator_setAllocatorSettings"}
+    names = {name for name in dir(torch._C) if name.startswith("_accelerator_") and "_hooks_" not in name}
+    assert names - of_pytorchs_allocator <= accelerator._ANSWERS.keys()
+    assert accelerator._ANSWERS["_accelerator_getDefaultGenerator"](0).get_state().equal(torch.xla.get_rng_state())
+    if hasattr(torch.accelerator, "random"):
+        assert torch.accelerator.random.get_rng_state().equal(torch.xla.get_rng_state())
+
+
 def test_a_loader_pins_its_batches(chosen):
     loader = torch.utils.data.DataLoader(torch.arange(4.0), 2, pin_memory=True)
     assert [(x.is_pinned(), x.xla(non_blocking=True).tolist()) for x in loader] == [(True, [0, 1]), (True, [2, 3])]
     assert not torch.ones(1).is_pinned()
 
 
+@pytest.mark.cpu_platform("a Python kernel")
 def test_events_time_the_work_between_them():
     start, end = (torch.xla.Event(enable_timing=True) for _ in range(2))
     calls = []
@@ -159,6 +184,7 @@ def test_a_tensor_goes_to_another_process():
     child.join()
 
 
+@pytest.mark.quotes
 def test_a_custom_op_needs_no_fake_kernel(tier):
     @torch.library.custom_op(f"scripts::twice_{tier}", mutates_args=())
     def twice(x: torch.Tensor) -> torch.Tensor:

@@ -41,6 +41,7 @@ def count(metric):
     return (met.metric_data(metric) or [0])[0]
 
 
+@pytest.mark.cpu_platform("its name, and its late start")
 def test_importing_and_asking_about_the_platform_start_nothing():
     modules = [module.name for module in pkgutil.walk_packages(torch_xla.__path__, "torch_xla.")]
     assert "torch_xla.distributed.fsdp.wrap" in modules
@@ -68,6 +69,7 @@ def test_unsupported_names_import_and_raise_when_used(path):
     assert not hasattr(module, "no_such_name")
 
 
+@pytest.mark.cpu_platform("its name, and its late start")
 def test_devices_and_ranks():
     assert xm.xla_device() == xm.xla_device(0, "CPU") == torch.device("xla:0")
     assert xm.get_xla_supported_devices(1) == ["xla:0"]

@@ -146,6 +146,7 @@ def test_checkpointing_keeps_the_dropout_mask(reentrant):
 
 
 @pytest.mark.slow
+@pytest.mark.cpu_platform("the plugin's scheduler puts the weights' gradients off, and so keeps every activation")
 def test_checkpointing_saves_memory():
     source = """
         import sys, torch, torch_xla

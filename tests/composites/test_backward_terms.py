@@ -16,6 +16,7 @@ def operands():
 
 
 @pytest.mark.parametrize("emits", [False, True])
+@pytest.mark.cpu_platform("a Python kernel")
 def test_a_kernel_that_asks_learns_which_gradients_are_wanted(tier, emits):
     def kernel(grad, x, w, needs_input_grad):
         assert list(needs_input_grad) == [True, False]
@@ -28,6 +29,7 @@ def test_a_kernel_that_asks_learns_which_gradients_are_wanted(tier, emits):
     assert x.grad.tolist() == [7] * 3
 
 
+@pytest.mark.cpu_platform("a Python kernel")
 def test_a_kernel_that_does_not_ask_is_not_told(tier):
     x, w = operands()
     with torch_xla.register_kernel("acme.product_backward", lambda g, x, w, **none: (g + len(none), g)):

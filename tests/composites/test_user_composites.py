@@ -197,6 +197,7 @@ def test_marked_modules_keep_their_state_and_train_as_eager():
     assert_same_as_cpu(program)
 
 
+@pytest.mark.quotes
 def test_a_body_may_not_read_write_or_leak():
     x, outside, kept = torch.ones(3).to("xla"), torch.zeros(3).to("xla"), []
     mark = torch_xla.composite("acme.bad")
@@ -220,6 +221,7 @@ def test_a_bad_index_inside_a_composite_is_reported():
 
 
 @pytest.mark.parametrize("text", ['a"b', "back\\slash", "λ模型", 'x" } : () -> () //\n{}'])
+@pytest.mark.cpu_platform("a Python kernel")
 def test_names_and_strings_stay_text(text):
     name, seen = f"{text}.{text}", []
     function = torch_xla.composite(name)(lambda x, **attributes: x + 1)
@@ -262,6 +264,7 @@ cube.register_autograd(
 
 
 @pytest.mark.filterwarnings("ignore:acme..numpy_sin")
+@pytest.mark.cpu_platform("a fallback inside a graph")
 def test_custom_ops_are_composites_of_their_own_names():
     def program(device):
         (x,) = leaves(device, (3,))

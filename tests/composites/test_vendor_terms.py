@@ -37,7 +37,10 @@ def test_a_kernel_that_emits_may_give_a_composite_another_name():
         return builder.mark_outputs(F.silu(builder.mark_inputs(x)))
 
     x = torch.randn(3)
-    with torch_xla.register_kernel("composite.silu", emit, emits=True), torch_xla.verify_kernels():
+    with (
+        torch_xla.register_kernel("composite.silu", emit, torch_xla.runtime.device_type(), emits=True),
+        torch_xla.verify_kernels(),
+    ):
         y = F.silu(x.to("xla"))
         assert composite_names(torch_xla._XLAC.pending_module()) == ["acme.swish"]
     torch.testing.assert_close(y.cpu(), F.silu(x))

@@ -76,6 +76,7 @@ def test_a_compile_is_explained_by_what_changed(explain, change):
     assert explain(program, arguments[-1]) == ""
 
 
+@pytest.mark.cpu_platform("its built-in kernels")
 def test_a_changed_setting_and_a_host_read_are_named(explain):
     def program(_):
         return ones(33, 512).softmax(1).cpu()
@@ -86,6 +87,7 @@ def test_a_changed_setting_and_a_host_read_are_named(explain):
 
 
 @pytest.mark.slow
+@pytest.mark.cpu_platform("the interpreter")
 def test_seconds_lost_to_recompiles_get_one_warning_that_names_the_costliest_change():
     source = """
         import torch, warnings, torch_xla.debug.metrics as met
@@ -133,6 +135,7 @@ def test_torch_profiler_shows_compiles_runs_and_kernels_beside_the_ops(tmp_path)
         assert run["ts"] <= kernel["ts"] <= run["ts"] + run["dur"]
 
 
+@pytest.mark.cpu_platform("the plugin has no profiler")
 def test_xlas_profiler_writes_traces_with_spans_and_ops(tmp_path):
     xp.start_trace(tmp_path)
     with pytest.raises(RuntimeError, match="already being recorded"):
@@ -159,6 +162,7 @@ def test_a_detached_trace_records_this_process_and_no_other(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.cpu_platform("its allocator")
 def test_the_package_describes_and_checks_itself():
     run = subprocess.run([sys.executable, "-m", "torch_xla"], capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr

@@ -144,6 +144,7 @@ SLOW_KERNEL = """
 """
 
 
+@pytest.mark.cpu_platform("a Python kernel")
 def test_ctrl_c_during_a_run_loses_nothing():
     source = (
         SLOW_KERNEL.format(action="os.kill(os.getpid(), signal.SIGINT)")
@@ -196,7 +197,8 @@ def test_a_forked_child_raises_where_it_would_hang():
     "variable", ["XLA_HLO_DEBUG", "XLA_STRICT", "XLA_VERIFY_KERNELS", "XLA_COMPOSITE_OP", "PJRT_DEVICE"]
 )
 def test_a_bad_variable_is_an_error_that_names_it(variable):
-    result = run_python("import torch; torch.ones(1).to('xla')", check=False, **{variable: "perhaps"})
+    environment = {"PJRT_DEVICE": "CPU", "PJRT_LIBRARY_PATH": "", variable: "perhaps"}
+    result = run_python("import torch; torch.ones(1).to('xla')", check=False, **environment)
     assert result.returncode == 1
     assert variable in result.stderr.splitlines()[-1]
     assert "perhaps" in result.stderr.splitlines()[-1].lower()

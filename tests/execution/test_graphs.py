@@ -79,6 +79,7 @@ def test_numbers_of_a_decomposed_op_do_not_recompile():
     assert counts[0] == counts[-1]
 
 
+@pytest.mark.cpu_platform("a Python kernel")
 def test_a_host_read_runs_only_what_it_needs_and_nothing_twice():
     calls = []
     with torch_xla.register_kernel("composite.silu", lambda x: calls.append(1) or F.silu(x)):

@@ -12,6 +12,8 @@ import torch_xla
 import torch_xla.debug.metrics as met
 from tests.helpers import EXACT, assert_same_as_cpu, times, to_cpu
 
+pytestmark = pytest.mark.cpu_platform("the interpreter")
+
 
 def in_both_tiers(program):
     results = []

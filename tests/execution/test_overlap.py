@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 
 import torch_xla
-from tests.helpers import run_python
+from tests.helpers import assert_same_as_cpu, run_python
 
 
+@pytest.mark.cpu_platform("a Python kernel")
 def test_reads_that_do_not_depend_on_the_running_graph_do_not_wait_for_it():
     released, waits = threading.Event(), []
 
@@ -30,6 +31,23 @@ def test_reads_that_do_not_depend_on_the_running_graph_do_not_wait_for_it():
         released.set()
         assert y[0, 0].item() == 256 * 256
     assert waits == [True]
+
+
+@pytest.mark.parametrize("checked", [False, True])
+def test_a_loop_that_syncs_and_reads_nothing_keeps_its_weights(checked):
+    """Each run is donated the results of the one before, which may still be in the queue."""
+
+    def program(device):
+        model, x, target = torch.nn.Linear(8, 8).to(device), torch.randn(4, 8).to(device), torch.arange(4).to(device)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(8):
+            (F.cross_entropy(model(x), target) if checked else model(x).square().mean()).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            torch_xla.sync()
+        return model.state_dict()
+
+    assert_same_as_cpu(program)
 
 
 def test_an_unrelated_read_leaves_a_failure_for_the_next_launch():

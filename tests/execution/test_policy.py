@@ -42,6 +42,7 @@ def repeat_until_compiled(step):
     raise AssertionError("it was never compiled")
 
 
+@pytest.mark.cpu_platform("the interpreter")
 def test_a_step_of_small_ops_is_never_due_for_a_compile():
     small, big = torch.randn(8, 8).to("xla"), large(256)
     for _ in range(3):
@@ -62,6 +63,7 @@ def test_the_default_is_auto_and_a_bad_policy_is_named(monkeypatch):
         torch_xla.compile_policy("soon")
 
 
+@pytest.mark.cpu_platform("the interpreter")
 def test_xla_is_not_even_loaded_until_a_graph_is_compiled():
     source = """
         import sys, torch, torch_xla
@@ -76,6 +78,7 @@ def test_xla_is_not_even_loaded_until_a_graph_is_compiled():
     assert run_python(source).stdout.split() == ["False", "True", "True"]
 
 
+@pytest.mark.cpu_platform("the interpreter")
 def test_a_block_runs_its_work_under_its_policy():
     x = large(3)
     with torch_xla.compile_policy("always"):
@@ -87,6 +90,7 @@ def test_a_block_runs_its_work_under_its_policy():
     assert "Tiers:      1 interpreted, 1 compiled" in met.metrics_report()
 
 
+@pytest.mark.cpu_platform("the interpreter")
 def test_new_shapes_compile_nothing():
     model = nn.Sequential(nn.Linear(8, 8), nn.Dropout(), nn.LayerNorm(8)).to("xla")
     optimizer = torch.optim.AdamW(model.parameters())
@@ -97,6 +101,7 @@ def test_new_shapes_compile_nothing():
     assert (runs(), compiles(), times("SingleOpCompileTime"), times("ExecuteTime")) == ((29, 0), 0, 0, 29)
 
 
+@pytest.mark.cpu_platform("the interpreter")
 def test_a_graph_is_compiled_at_the_run_that_is_announced_and_for_the_reason_given(monkeypatch, capsys):
     monkeypatch.setenv("PT_XLA_DEBUG_LEVEL", "2")
     x = large(256)
@@ -112,6 +117,7 @@ def test_a_graph_is_compiled_at_the_run_that_is_announced_and_for_the_reason_giv
     assert (runs(), compiles()) == ((count - 1, 2), 1)
 
 
+@pytest.mark.cpu_platform("the interpreter")
 def test_a_graph_that_a_program_would_not_speed_up_is_never_compiled():
     x = torch.ones(3).to("xla")
     for _ in range(MOST_RUNS):
@@ -119,6 +125,7 @@ def test_a_graph_that_a_program_would_not_speed_up_is_never_compiled():
     assert runs() == (MOST_RUNS, 0)
 
 
+@pytest.mark.cpu_platform("the interpreter")
 def test_offsets_that_have_moved_are_inputs_of_the_first_program():
     data = large(1000)
     repeat_until_compiled(lambda i: chain(data[i % 700 :][:257]).sum().item())
@@ -130,6 +137,7 @@ def test_offsets_that_have_moved_are_inputs_of_the_first_program():
 
 
 @pytest.mark.slow
+@pytest.mark.cpu_platform("the interpreter")
 def test_a_seed_gives_the_same_bits_whatever_the_clock_the_cores_and_the_disk_cache(tmp_path):
     source = """
         import sys, time, torch, torch_xla, torch_xla.debug.metrics as met
@@ -149,6 +157,7 @@ def test_a_seed_gives_the_same_bits_whatever_the_clock_the_cores_and_the_disk_ca
 
 
 @pytest.mark.parametrize("wrap", [torch_xla.compile, torch.compile(backend="openxla")], ids=["torch_xla", "torch"])
+@pytest.mark.cpu_platform("the interpreter")
 def test_a_function_that_asks_for_a_compile_gets_it_at_the_second_call(wrap, request):
     x = torch.ones(len(request.node.name)).to("xla")
     function = wrap(lambda x: x.sinh() + 1)
@@ -159,6 +168,7 @@ def test_a_function_that_asks_for_a_compile_gets_it_at_the_second_call(wrap, req
     assert seen == [(1, 0), (1, 1), (1, 2)]
 
 
+@pytest.mark.cpu_platform("the interpreter")
 def test_a_custom_call_is_compiled_under_any_policy(policy):
     policy("never")
     with torch_xla.register_kernel("composite.silu", "no_such_target"):
@@ -168,6 +178,7 @@ def test_a_custom_call_is_compiled_under_any_policy(policy):
         del y
 
 
+@pytest.mark.cpu_platform("the interpreter")
 def test_a_graph_too_large_to_interpret_is_refused_under_never(policy):
     def total():
         x = torch.ones(1 << 20, dtype=torch.uint8).to("xla")
@@ -202,6 +213,7 @@ def test_other_threads_run_during_a_compile(policy):
     assert during > 100  # With the launch lock held, it would be a few.
 
 
+@pytest.mark.cpu_platform("the interpreter")
 def test_a_thread_that_runs_part_of_a_graph_during_its_compile_leaves_the_rest(policy):
     policy("always")
     calls = []
@@ -218,6 +230,7 @@ def test_a_thread_that_runs_part_of_a_graph_during_its_compile_leaves_the_rest(p
     assert rest.cpu().isfinite().all()
 
 
+@pytest.mark.cpu_platform("the interpreter")
 def test_ops_whose_shape_depends_on_values_do_not_warn_and_strict_mode_refuses_them():
     source = """
         import torch, torch_xla, warnings
@@ -237,6 +250,7 @@ def test_ops_whose_shape_depends_on_values_do_not_warn_and_strict_mode_refuses_t
         torch.ones(2).to("xla").nonzero()
 
 
+@pytest.mark.cpu_platform("the interpreter")
 def test_the_profile_names_the_tier():
     x = large(64)
     with torch.profiler.profile() as profile:
@@ -247,6 +261,7 @@ def test_the_profile_names_the_tier():
 
 
 @pytest.mark.slow
+@pytest.mark.cpu_platform("the interpreter")
 def test_thousands_of_shapes_leave_memory_flat():
     source = """
         import itertools, psutil, random, torch
@@ -264,6 +279,7 @@ def test_thousands_of_shapes_leave_memory_flat():
 
 
 @pytest.mark.slow
+@pytest.mark.cpu_platform("the interpreter")
 def test_interpreting_takes_no_more_memory_than_eager():
     source = """
         import sys, torch

@@ -65,6 +65,7 @@ def test_errors_are_those_of_a_graph_and_no_division_traps():
     assert (x % -1).tolist() == [0, 0]
 
 
+@pytest.mark.cpu_platform("a Python kernel")
 def test_host_reads_within_a_step_never_run_large_work_twice():
     calls = []
     x = torch.randn(8, 8).to("xla").requires_grad_()

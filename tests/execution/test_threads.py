@@ -54,6 +54,7 @@ def test_another_thread_sees_the_real_parameters_during_a_marked_call():
 
 
 @pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.cpu_platform("a Python kernel")
 def test_a_failing_kernel_call_loses_no_result_of_another_call(nested):
     double = torch_xla.composite("acme.double")(lambda x: x * 2)
     call = torch_xla.composite("acme.outer")(double) if nested else double
@@ -94,6 +95,7 @@ def test_the_first_reader_of_a_lost_tensor_gets_the_error_if_its_thread_has_not(
         worker.submit(torch_xla.sync, wait=True).result()
 
 
+@pytest.mark.cpu_platform("a Python kernel")
 def test_a_failure_in_the_backward_pass_is_raised_in_the_users_thread():
     def kernel(*operands):
         raise ValueError("no gradient today")

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import torch_xla
-from tests.helpers import composite_names, run_python
+from tests.helpers import composite_names, on_a_plugin, run_python
 from torch_xla import stablehlo
 from torch_xla._src.export import files
 from torch_xla.experimental.mark_pattern_utils import StableHLOCompositeBuilder
@@ -88,7 +88,7 @@ def test_an_op_that_only_falls_back_is_an_error_that_names_it():
         def forward(self, x):
             return torch.linalg.eig(x)[0]
 
-    with pytest.raises(NotImplementedError, match="linalg_eig"):
+    with pytest.raises(RuntimeError if on_a_plugin() else NotImplementedError, match="linalg_eig"):
         export(Eig(), torch.randn(3, 3))
 
 

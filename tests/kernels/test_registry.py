@@ -9,6 +9,8 @@ from tests.helpers import stablehlo
 from torch_xla import register_kernel
 from torch_xla.experimental.stablehlo_custom_call import stablehlo_custom_call
 
+PLATFORM = torch_xla.runtime.device_type()
+
 pytestmark = pytest.mark.usefixtures("tier")
 
 
@@ -16,6 +18,7 @@ def silu(size=2):
     return F.silu(torch.ones(size).to("xla")).tolist()
 
 
+@pytest.mark.cpu_platform("a Python kernel")
 def test_the_newest_kernel_that_accepts_wins():
     def small(x):
         assert x.is_meta
@@ -34,6 +37,7 @@ def test_a_kernel_for_another_platform_is_not_used_and_text_has_no_kernels():
         assert "custom_call" not in stablehlo(F.gelu(torch.ones(2).to("xla")))
 
 
+@pytest.mark.cpu_platform("a Python kernel")
 def test_a_kernel_gets_none_for_an_absent_operand_and_numbers_by_name():
     def layer_norm(x, weight, bias, *, normalized_shape, eps):
         assert (weight, normalized_shape, eps) == (None, [2], 0.5)
@@ -46,6 +50,7 @@ def test_a_kernel_gets_none_for_an_absent_operand_and_numbers_by_name():
         assert [torch.addcmul(x, x, x, value=value)[0].item() for value in (2.5, 3.5)] == [2.5, 3.5]
 
 
+@pytest.mark.cpu_platform("a Python kernel")
 def test_a_kernel_is_shielded_from_its_caller_and_its_caller_from_it():
     def vandal(x):
         assert (x @ x).dtype == torch.float32
@@ -74,6 +79,7 @@ def fail(x):
         (lambda x: x.to("xla").neg().cpu(), RuntimeError, "cannot use xla tensors"),
     ],
 )
+@pytest.mark.cpu_platform("a Python kernel")
 def test_a_faulty_kernel_raises_and_spares_the_rest_of_the_graph(kernel, error, match):
     x = torch.ones(2).to("xla")
     with register_kernel("composite.silu", kernel):
@@ -85,6 +91,7 @@ def test_a_faulty_kernel_raises_and_spares_the_rest_of_the_graph(kernel, error, 
         broken.cpu()
 
 
+@pytest.mark.cpu_platform("a Python kernel")
 def test_an_exception_in_the_predicate_reaches_the_user():
     with register_kernel("composite.silu", torch.neg, when=fail), pytest.raises(KeyError):
         silu()
@@ -100,6 +107,7 @@ def test_bad_registrations_are_errors():
 
 
 @pytest.mark.parametrize(("offset", "error"), [(0.25, "0.25"), (float("nan"), "inf")])
+@pytest.mark.cpu_platform("a Python kernel")
 def test_verify_mode_names_a_wrong_kernel_even_inside_a_composite(offset, error):
     outer = torch_xla.composite("test.outer")(lambda x: F.silu(x) * 2)
     x = torch.zeros(2, 3).to("xla")
@@ -114,6 +122,7 @@ def test_verify_mode_names_a_wrong_kernel_even_inside_a_composite(offset, error)
             outer(x).cpu()
 
 
+@pytest.mark.cpu_platform("a Python kernel")
 def test_the_report_lists_a_steps_composites():
     x = torch.ones(2, 3).to("xla").requires_grad_()
     with register_kernel("composite.silu", F.silu), torch_xla.composite_report() as report:
@@ -133,7 +142,7 @@ def test_a_kernel_that_emits_replaces_the_composite_in_the_module(tier):
         return F.gelu(x, approximate=approximate) * 2.5  # The op itself gets no kernel in here.
 
     x = torch.randn(3, 4)
-    with register_kernel("composite.gelu", twice, emits=True):
+    with register_kernel("composite.gelu", twice, PLATFORM, emits=True):
         for _ in range(2):
             y = F.gelu(x.to("xla").t())
             torch.testing.assert_close(y.cpu(), F.gelu(x.t()) * 2.5)
@@ -145,7 +154,7 @@ def test_a_kernel_that_emits_replaces_the_composite_in_the_module(tier):
 
 def test_a_kernel_that_emits_gets_run_time_numbers_as_tensors():
     x = torch.tensor([-2.0]).to("xla")
-    with register_kernel("composite.leaky_relu", lambda x, negative_slope: x + negative_slope, emits=True):
+    with register_kernel("composite.leaky_relu", lambda x, negative_slope: x + negative_slope, PLATFORM, emits=True):
         assert [F.leaky_relu(x, slope).item() for slope in (0.5, 0.25)] == [-1.5, -1.75]
 
 
@@ -153,7 +162,7 @@ def test_a_kernel_that_emits_may_call_a_vendors_target_with_layouts():
     def vendors(x):
         return stablehlo_custom_call([x], "acme$silu", [x.shape], [x.dtype], operand_layouts=[[0, 1]])
 
-    with register_kernel("composite.silu", vendors, emits=True):
+    with register_kernel("composite.silu", vendors, PLATFORM, emits=True):
         y = F.silu(torch.ones(2, 3).to("xla"))
         module = torch_xla._XLAC.pending_module()
         del y
@@ -173,6 +182,6 @@ def test_a_kernel_that_emits_may_call_a_vendors_target_with_layouts():
 )
 def test_a_faulty_kernel_that_emits_raises_and_loses_nothing(kernel, match):
     y = F.silu(torch.zeros(2).to("xla"))
-    with pytest.raises(RuntimeError, match=match), register_kernel("composite.silu", kernel, emits=True):
+    with pytest.raises(RuntimeError, match=match), register_kernel("composite.silu", kernel, PLATFORM, emits=True):
         y.cpu()
     assert y.tolist() == [0, 0]

@@ -13,6 +13,8 @@ import torch
 import torch_xla
 from tests.helpers import EXACT, assert_same_as_cpu, run_python
 
+pytestmark = pytest.mark.cpu_platform("the interpreter")
+
 aten = torch.ops.aten
 SPECIAL = torch.tensor([0.0, -0.0, 1, -1, 0.3, -2.5, 1e-42, 3e38, -3e38, math.inf, -math.inf, math.nan])
 BINARY = {

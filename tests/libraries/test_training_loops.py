@@ -97,6 +97,7 @@ def test_accelerate_autocasts_on_every_platform(plugin):
 
 
 @ONCE
+@pytest.mark.cpu_platform("collectives between processes")
 def test_accelerate_starts_ranks_alike_and_gathers_their_objects(tmp_path):
     script = tmp_path / "job.py"
     script.write_text(

@@ -3,6 +3,7 @@
 import argparse
 import fnmatch
 import os
+import random
 import sys
 import time
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 import torch
 
 import torch_xla
+from tests.helpers import on_a_plugin
 from tests.opinfo import large, report
 from tests.opinfo.exceptions import stale_fallbacks, surprises
 from tests.opinfo.runner import DTYPES, OPS, Result, check, jobs
@@ -53,6 +55,7 @@ def main():
         choices=["errors", "mutated"],
         help="check instead that large calls raise where eager does: enlarged error inputs, or mutated valid samples",
     )
+    parser.add_argument("--minutes", type=float, help="take the ops in a random order, and start none after this time")
     parser.add_argument("--seed", type=int, default=0, help="chooses the samples and their values")
     parser.add_argument("--sharded", action="store_true", help="split each input's first and last dimensions in two")
     parser.add_argument("--interpreted", action="store_true", help="check the interpreter, not the compiled programs")
@@ -66,8 +69,11 @@ def main():
             parser.error(f"no OpInfo matches {pattern!r}")
     names = [name for name in OPS if any(fnmatch.fnmatchcase(name, pattern) for pattern in options.ops or ["*"])]
 
+    if options.minutes:
+        random.Random(options.seed).shuffle(names)
+
     results = []
-    start = time.monotonic()
+    start = first_start = time.monotonic()
     for result in (check_large_calls if options.large else check_samples)(names, options):
         results.append(result)
         everything = result.failures + [f"fallback: {op}" for op in result.fallbacks]
@@ -78,15 +84,20 @@ def main():
         if (seconds := time.monotonic() - start) > SLOW_SECONDS:
             print(f"{result.name} {result.dtype}: took {seconds:.0f} s", flush=True)
         start = time.monotonic()
+        if options.minutes and start - first_start > 60 * options.minutes:
+            break
 
     print(report.figures(results))
+    unexpected = sum(bool(surprises(result)) for result in results)
+    print(f"{len({result.name for result in results})} ops in {len(results)} cases; {unexpected} unexpected results")
     stale = []
-    if not (options.ops or options.sharded or options.large or options.interpreted) and options.dtypes == DTYPES:
+    partial = options.ops or options.sharded or options.large or options.interpreted or options.minutes
+    if not partial and options.dtypes == DTYPES and not on_a_plugin():
         PAGE.write_text(report.page(results, options.samples, options.seed, options.all_forms))
         stale = [] if options.samples else stale_fallbacks(results)
     for name in stale:
         print(f"stale exception: {name} is listed as a fallback, and never fell back")
-    return bool(stale) or any(surprises(result) for result in results)
+    return bool(stale or unexpected)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,10 @@
 """The ways in which an op is called on a sample. Each form takes the op and a sample, and returns what to compare."""
 
 import torch
-from torch.testing._internal.common_utils import noncontiguous_like
-from torch.testing._internal.opinfo.core import SampleInput
 from torch.utils._pytree import tree_leaves, tree_map
 
 import torch_xla.runtime as xr
+from tests.opinfo.database import SampleInput, noncontiguous_like
 from tests.opinfo.exceptions import HOST_ARGUMENTS
 from tests.scaling.sharded import sharded
 

@@ -13,11 +13,11 @@ import warnings
 
 import psutil
 import torch
-from torch.testing._internal.opinfo.core import SampleInput
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 import torch_xla
 from tests.opinfo import forms
+from tests.opinfo.database import SampleInput
 from tests.opinfo.runner import OPS, Result, describe, draw_samples
 from tests.opinfo.worker import Crash
 

@@ -9,13 +9,12 @@ import zlib
 from collections.abc import Callable
 
 import torch
-from torch.testing._internal.common_methods_invocations import op_db
-from torch.testing._internal.opinfo.core import SampleInput
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_xla
 from tests.opinfo import forms, ties
 from tests.opinfo.compare import assert_same
+from tests.opinfo.database import SampleInput, op_db
 from tests.opinfo.exceptions import UNINITIALIZED, why_call_may_fall_back, why_fallback, why_refused
 from torch_xla.debug import metrics
 

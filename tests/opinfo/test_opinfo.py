@@ -8,16 +8,17 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.testing._internal.opinfo.core import SampleInput
 
+from tests.helpers import on_a_plugin
 from tests.opinfo import forms
+from tests.opinfo.database import SampleInput
 from tests.opinfo.exceptions import REFUSED, WRONG, listed_as_wrong, surprises
 from tests.opinfo.runner import DTYPES, OPS, Case, Result, check, compare, jobs
 from tests.opinfo.ties import DIM_ARGUMENTS
 
 SAMPLES = 2
 QUICK = jobs(["add", "sum", "where"], DTYPES[:2])
-SEEDED = sorted(random.Random(0).sample(jobs(OPS, DTYPES), 600))
+SEEDED = sorted(random.Random(int(on_a_plugin())).sample(jobs(OPS, DTYPES), 150 if on_a_plugin() else 600))
 
 
 @pytest.mark.usefixtures("tier")

@@ -243,3 +243,11 @@ def test_casts_to_low_precision_round_and_saturate_as_in_eager(source, target):
     values = [448, 470, 1000, -1000, 62000, 1e6, 1 + 2**-8 + 2**-40, 2**24 + 2**16 + 1]
     values += [torch.inf, -torch.inf, torch.nan] if source.is_floating_point else []
     check(lambda x: x.to(target).float(), torch.tensor(values, dtype=torch.float64).to(source), **EXACT)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+def test_a_cast_to_float8_rounds_once(dtype):
+    exact = torch.arange(256, dtype=torch.uint8).view(dtype).float()
+    ties = (exact[1:] + exact[:-1]) / 2
+    x = torch.cat([exact, ties, ties * (1 + 2**-20), ties * (1 - 2**-20), torch.tensor([6e4, 7e4, 3e38, -3e38])])
+    torch.testing.assert_close(x.to("xla").to(dtype).float().cpu(), x.to(dtype).float(), rtol=0, atol=0, equal_nan=True)

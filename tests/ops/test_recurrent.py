@@ -33,7 +33,13 @@ def run(network, x, packed):
 
 
 @pytest.mark.parametrize("packed", [False, True], ids=["padded", "packed"])
-@pytest.mark.parametrize("way", ["kernels", "lowering", "interpreted"])
+@pytest.mark.parametrize(
+    "way",
+    [
+        "lowering",
+        *(pytest.param(way, marks=pytest.mark.cpu_platform("its kernels")) for way in ("kernels", "interpreted")),
+    ],
+)
 @pytest.mark.parametrize("name", NETWORKS)
 def test_results_and_gradients(name, way, packed, policy):
     policy("never" if way == "interpreted" else "always")

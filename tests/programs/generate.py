@@ -45,6 +45,15 @@ def backward(d, y):
     return [d.let(f"{x}.grad") for x in d.rng.sample(leaves, min(len(leaves), 3))]
 
 
+def training_loop(d, x):
+    """On an accelerator its runs overlap, and each is donated the results of the one before."""
+    other, dim = d.like(x), d.dim(x)
+    update = d.pick(f"s + {other}", f"s * {other}.sign() - s.flip({dim})", f"s.roll(1, {dim}).maximum({other})")
+    log = d.pick(None, None, "s.clone()", "s.amax()", f"s * {other}.sign()")
+    reads = f", lambda s: {log}, lag={d.rng.randint(0, 3)}" if log else ""
+    return f"loop(lambda s: {update}, {x}, {d.rng.randint(4, 6)}{reads})"
+
+
 def generate(seed):
     rng = random.Random(seed)
     d = Draft(rng, differentiable=rng.random() < 0.3, special=rng.random() < 0.2)
@@ -52,12 +61,15 @@ def generate(seed):
     weights = [weight if d.chance(0.6) else weight / 100 for weight in WEIGHTS.values()]
     chain, length = [first_value(d)], rng.randint(*STEPS)
     sync_at = rng.randrange(1, length) if d.chance(0.2) else None
+    loop_at = rng.randrange(1, length) if d.chance(0.2) else None
     while len(chain) <= length:
         x = chain[-1] if d.chance(0.8 if chain[-1].numel() > 1 else 0.3) else d.pick(*chain)
         if y := d.attempt(rng.choices(list(WEIGHTS), weights)[0], x):
             chain.append(y)
             if len(chain) - 1 == sync_at:
                 d.statements.append(Statement(None, SYNC))
+            if len(chain) - 1 == loop_at and (looped := d.attempt(training_loop, y)):
+                chain.append(looped)
 
     # Unused values are results, or they would be dead code. Few others are, so that XLA can fuse their ops.
     used = {name for statement in d.statements for name in statement.operands}

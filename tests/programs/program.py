@@ -26,6 +26,19 @@ def data(shape, dtype, seed, scale=1, mean=0, special=False, below=None):
     return values.to(dtype)
 
 
+def loop(update, start, steps, log=None, lag=0):
+    """Update a state in place, with a sync after each step. What `log` gives is read `lag` steps late."""
+    state, logged = start.detach().clone(), []
+    for step in range(steps):
+        state.copy_(update(state).detach())
+        logged += [log(state)] if log else []
+        if state.is_xla:
+            torch_xla.sync()
+        if log and step >= lag:
+            logged[step - lag] = logged[step - lag].cpu()
+    return torch.stack([state, *(each.to(state.device).expand_as(state) for each in logged)])
+
+
 cached_data = functools.lru_cache(64)(data)
 
 
@@ -35,7 +48,7 @@ def namespace():
     def copied_data(*args, **kwargs):
         return cached_data(*args, **kwargs).clone()
 
-    return {"torch": torch, "F": F, "torch_xla": torch_xla, "data": copied_data}
+    return {"torch": torch, "F": F, "torch_xla": torch_xla, "data": copied_data, "loop": loop}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,6 +105,8 @@ import torch_xla
 
 
 {inspect.getsource(data)}
+
+{inspect.getsource(loop)}
 
 {self.source()}
 

@@ -56,7 +56,10 @@ def test_gflop_counts_attention_unmasked():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("processes", ["--processes=1", "--processes=2"])
+@pytest.mark.parametrize(
+    "processes",
+    ["--processes=1", pytest.param("--processes=2", marks=pytest.mark.cpu_platform("collectives between processes"))],
+)
 def test_the_command_prints_its_tables(processes):
     command = [sys.executable, "-m", "benchmarks", "mlp", "--peers=eager", "--rounds=2", "--burst=0.01", processes]
     run = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
@@ -66,6 +69,7 @@ def test_the_command_prints_its_tables(processes):
 
 
 @pytest.mark.slow
+@pytest.mark.cpu_platform("the plugin has no profiler")
 def test_the_profile_names_phases_kernels_and_fusions():
     command = [sys.executable, "-m", "benchmarks", "mlp", "--profile"]
     run = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)

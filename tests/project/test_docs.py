@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import run_python
+from tests.helpers import on_a_plugin, run_python
 from tests.scaling.jobs import TIME_LIMIT, free_port
 
 ROOT = Path(__file__).parents[2]
@@ -23,6 +23,8 @@ def blocks(page):
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page) and page != SCALING])
 def test_the_python_blocks_run(page, monkeypatch):
+    if page == "docs/tutorial.md" and on_a_plugin():
+        pytest.skip("needs the CPU platform: an FFI handler")
     monkeypatch.delenv("XLA_COMPILE_POLICY")
     monkeypatch.chdir(ROOT)
     assert run_python("\n".join([*blocks(page), "print('done')"])).stdout.endswith("done\n")
@@ -30,6 +32,7 @@ def test_the_python_blocks_run(page, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("program", blocks(SCALING), ids=lambda program: program.splitlines()[0].split()[-1])
+@pytest.mark.cpu_platform("collectives between processes, or a count of devices")
 def test_the_scaling_examples_run_as_they_say(program, tmp_path):
     command = program.splitlines()[0].removeprefix("# ").split()
     (tmp_path / command[-1]).write_text(program)

@@ -52,7 +52,7 @@ def test_python_layers_import_only_lower_layers_and_no_public_module():
     upward = []
     for path in python_files(PRIVATE):
         below = PYTHON_LAYERS[: PYTHON_LAYERS.index(layer_of(path)) + 1] if layer_of(path) != "__init__" else []
-        allowed = ("torch_xla._XLAC.", *(f"torch_xla._src.{layer}." for layer in below))
+        allowed = ("torch_xla._XLAC.", "torch_xla._built_for.", *(f"torch_xla._src.{layer}." for layer in below))
         upward += [(str(path), name) for name in imports(path) if not f"{name}.".startswith(allowed)]
     assert upward == []
 

@@ -153,6 +153,7 @@ def test_a_setting_compiles_nothing_that_it_does_not_affect(name, backend):
     assert compiles() == before
 
 
+@pytest.mark.cpu_platform("its built-in kernels")
 def test_a_graph_keeps_a_program_for_each_setting_that_affects_it():
     x, counts = torch.ones(64, 65).to("xla"), [compiles()]
     for enabled in (True, False, True, False):

@@ -60,7 +60,7 @@ def test_a_plugin_is_found_by_its_entry_point(plugin, tmp_path, entry):
 def test_a_missing_plugin_gets_the_install_command():
     if importlib.util.find_spec("libtpu") is not None:
         pytest.skip("the plugin is installed")
-    result = run_python("import torch; torch.ones(1).to('xla')", check=False, PJRT_DEVICE="TPU")
+    result = run_python("import torch; torch.ones(1).to('xla')", check=False, PJRT_DEVICE="TPU", PJRT_LIBRARY_PATH="")
     assert "pip install '.[tpu]'" in result.stderr
 
 
@@ -132,6 +132,26 @@ def test_a_plugin_without_64_bit_types_trains_and_receives_none(plugin, tmp_path
     received = "".join(path.read_text() for path in tmp_path.glob("*before_optimizations.txt"))
     assert "composite.scaled_dot_product_attention_backward" in received
     assert not re.findall(r"\b[fsu]64\[|\bc128\[|: f64", received)
+
+
+@pytest.mark.parametrize("needed", [False, True])
+def test_a_plugin_may_do_without_the_safeguards(plugin, needed):
+    source = f"""
+        import torch, torch_xla
+        from torch_xla.experimental import plugins
+
+        class Acme(plugins.DevicePlugin):
+            def library_path(self): return {str(plugin)!r}
+            def needs_safeguards(self): return {needed}
+
+        plugins.register_plugin("acme", Acme())
+        x = torch.ones(4).to("xla")
+        alone = x * x
+        print("barrier" in torch_xla._XLAC.pending_module())
+        alone += 1
+        print("barrier" in torch_xla._XLAC.pending_module())
+    """
+    assert run_python(source, PJRT_DEVICE="ACME").stdout.split() == ["False", str(needed)]
 
 
 def test_without_a_launcher_ranks_and_hosts_come_from_the_client(plugin):

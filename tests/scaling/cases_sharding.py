@@ -38,7 +38,7 @@ def test_what_existed_before_spmd_stays_usable():
         4,
         1,
     )
-    assert xr.global_runtime_device_attributes()[3] == {"name": "CPU:3", "process_index": 0}
+    assert xr.global_runtime_device_attributes()[3] == {"name": f"{xr.device_type()}:3", "process_index": 0}
     xs.mark_sharding(before, mesh(), ("x",))
     assert (before + pending).tolist() == [4 * i + 1 for i in range(8)]
 
@@ -295,6 +295,7 @@ def test_an_exported_program_takes_sharded_arguments():
     assert_close(program(sharded(x, "x", "y")).cpu(), model(x))
 
 
+@pytest.mark.cpu_platform("its name")
 def test_the_picture_names_each_parts_devices(capsys):
     visualize_tensor_sharding(sharded(torch.ones(4, 4), None, "y") * 2)
     assert capsys.readouterr().out == "┌──────────┬──────────┐\n│ CPU 0, 2 │ CPU 1, 3 │\n└──────────┴──────────┘\n"

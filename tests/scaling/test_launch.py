@@ -6,7 +6,7 @@ import pytest
 
 from tests.scaling.jobs import free_port, python, ranks, torchrun
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.cpu_platform("collectives between processes")]
 
 PROGRAM = """
 import sys, torch, torch_xla, torch_xla.core.xla_model as xm, torch_xla.distributed.xla_multiprocessing as xmp

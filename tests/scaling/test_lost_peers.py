@@ -4,7 +4,7 @@ import pytest
 
 from tests.scaling.jobs import ranks
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.cpu_platform("collectives between processes")]
 
 PROGRAM = """
 import os, signal, time, torch, torch.distributed as dist
@@ -32,12 +32,14 @@ def survivors_error(work, victim, fault, seconds):
 
 
 @pytest.mark.parametrize(("work", "victim"), [("graph", 0), ("graph", 1), ("host", 0), ("spmd", 0)])
+@pytest.mark.quotes
 def test_a_peer_dies(work, victim):
     error = survivors_error(work, victim, "os.kill(os.getpid(), signal.SIGKILL)", 600)
     assert f"a peer has died or left the job (rank {victim} ended)" in error
 
 
 @pytest.mark.parametrize("work", ["graph", "spmd"])
+@pytest.mark.quotes
 def test_a_peer_stalls(work):
     error = survivors_error(work, 1, "os.kill(os.getpid(), signal.SIGSTOP)", 10)
     assert "a peer did not join a collective within the time-out, XLA_PEER_TIMEOUT=10" in error

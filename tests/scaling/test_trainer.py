@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from tests.scaling.jobs import python, torchrun
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.cpu_platform("collectives between processes")]
 
 
 def train(folder, batch_size, fsdp=False, resume=None):

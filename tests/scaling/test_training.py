@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from tests.scaling import llama
 from tests.scaling.jobs import python, torchrun
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.cpu_platform("collectives between processes, or a count of devices")]
 
 
 @pytest.fixture(scope="module")
