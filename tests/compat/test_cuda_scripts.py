@@ -76,7 +76,8 @@ def test_tensor_type_is_pytorchs_own_until_the_device_is_used():
     source = """
         import torch
         assert torch.Tensor.type is torch._C.TensorBase.type
-        assert torch.ones(2).type(torch.ones(1, device="xla").long().type()).dtype == torch.int64
+        name = torch.ones(1, device="xla").long().type()
+        assert torch.ones(2).type(name).dtype == torch.int64
     """
     run_python(source)
 

@@ -33,6 +33,8 @@ def test_int_mm(tier):
 @pytest.mark.parametrize("rowwise", [False, True], ids=["tensorwise", "rowwise"])
 @pytest.mark.parametrize(("left", "name"), [(torch.float8_e4m3fn, "f8E4M3FN"), (torch.float8_e5m2, "f8E5M2")])
 def test_scaled_mm(tier, left, name, rowwise):
+    if rowwise and torch.__version__ < "2.12":
+        pytest.skip("this torch takes a scale for each row on CUDA alone")
     a, b, bias = torch.randn(16, 32).to(left), torch.randn(48, 32).to(torch.float8_e4m3fn).t(), torch.randn(48)
     scales = (torch.rand(16, 1), torch.rand(1, 48)) if rowwise else (torch.rand(()), torch.rand(()))
     met.clear_all()

@@ -32,14 +32,21 @@ def _kernel(ours: Callable[..., Any], theirs: Callable[..., Any], *args: Any, **
     return (ours if can_record(tensors_in((args, kwargs))) else theirs)(*args, **kwargs)
 
 
+def _compile_and_call(original: Any, function: Any, args: Sequence[object], kwargs: Any = None) -> Any:
+    if getattr(function, "__name__", "") in _CALLERS and can_record(tensors_in(args)):
+        return function(*args, **kwargs or {})
+    return original(function, args, kwargs)
+
+
+def _compile(original: Any, *args: Any, **kwargs: Any) -> Any:
+    compiled = original(*args, **kwargs)
+    if args and getattr(args[0], "__name__", "") in _CALLERS:
+        return functools.partial(_kernel, args[0], compiled)
+    return compiled
+
+
 def route_higher_order_ops() -> None:
     """PyTorch's kernels read the condition on the host, and unroll loops. Its front end runs Dynamo at each call."""
-
-    def call(original: Any, function: Any, args: Sequence[object], kwargs: Any = None) -> Any:
-        if getattr(function, "__name__", "") in _CALLERS and can_record(tensors_in(args)):
-            return function(*args, **kwargs or {})
-        return original(function, args, kwargs)
-
     key = torch._C._dispatch_key_parse
     kernels: dict[str, Callable[..., Any]] = {"cond": loops.cond, "while_loop": _while_loop, "scan": _scan}
     for name, ours in kernels.items():
@@ -47,4 +54,7 @@ def route_higher_order_ops() -> None:
         for specific, general in (("AutogradXLA", "Autograd"), ("XLA", "CompositeExplicitAutograd")):
             op.py_impl(key(specific))(functools.partial(_kernel, ours, op.py_kernels[key(general)]))
         op.fallthrough(key("AutocastXLA"))
-    wrap(sys.modules["torch._higher_order_ops.utils"], "_hop_compile_and_call", call)
+    if hasattr(utils := sys.modules["torch._higher_order_ops.utils"], "_hop_compile_and_call"):
+        wrap(utils, "_hop_compile_and_call", _compile_and_call)
+    else:  # In torch 2.11, each front end calls `torch.compile` itself.
+        wrap(torch, "compile", _compile)
