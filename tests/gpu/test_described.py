@@ -39,6 +39,7 @@ def use_stand_in():
 
 def without_leftovers(function, *args):
     gc.collect()
+    torch_xla.sync(wait=True)  # What is still alive would be part of the next pending module.
     return function(*args)
 
 
