@@ -67,8 +67,9 @@ def test_torch_accelerator_names_the_device_only_once_a_platform_is_chosen(monke
         api.set_device_index(1)
 
 
-def test_a_hidden_device_is_not_the_accelerator(chosen, monkeypatch):
-    monkeypatch.setenv("USE_TORCH_XLA", "0")
+@pytest.mark.parametrize("value", ["0", "false", "off"])
+def test_a_hidden_device_is_not_the_accelerator(chosen, monkeypatch, value):
+    monkeypatch.setenv("USE_TORCH_XLA", value)
     assert torch.accelerator.current_accelerator() != torch.device("xla")
 
 

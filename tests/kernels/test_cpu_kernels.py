@@ -14,10 +14,7 @@ import torch_xla
 from tests.helpers import run_python
 from torch_xla.debug import metrics
 
-pytestmark = [
-    pytest.mark.skipif(torch_xla.runtime.device_type() != "CPU", reason="the kernels are for the CPU platform"),
-    pytest.mark.cpu_platform("its built-in kernels"),
-]
+pytestmark = pytest.mark.cpu_platform("its built-in kernels")
 both_dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["f32", "bf16"])
 
 # Errors are measured against float64, as a share of the largest value. A bfloat16 result is rounded by up to 2^-8.

@@ -13,7 +13,7 @@ def num_available_devices() -> int:
     Lightning prefers it to every other accelerator, so it is hidden if there is a GPU and no `PJRT_DEVICE`.
     `USE_TORCH_XLA=0` hides it, as it does from transformers and accelerate.
     """
-    if config.USE_TORCH_XLA.is_set() and config.USE_TORCH_XLA.get().upper() not in ("1", "ON", "YES", "TRUE"):
+    if config.hides_device():
         return 0
     return launcher.replicas_to_start() if config.PLATFORM.is_set() or not torch.cuda.is_available() else 0
 

@@ -139,6 +139,11 @@ _IGNORED = {
 }
 
 
+def hides_device() -> bool:
+    """Return whether `USE_TORCH_XLA` turns the device off, by the rule of transformers and accelerate."""
+    return USE_TORCH_XLA.is_set() and USE_TORCH_XLA.get().upper() not in ("1", "ON", "YES", "TRUE")
+
+
 def set_unless_set(**values: object) -> None:
     """Give a plugin's own variables these values, where the user has given none."""
     os.environ.update({name: str(value) for name, value in values.items() if name not in os.environ})

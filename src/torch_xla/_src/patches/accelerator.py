@@ -55,7 +55,7 @@ _ANSWERS: dict[str, Callable[..., object]] = {
 
 def is_chosen() -> bool:
     """Return whether the device is the program's accelerator. Programs may set the variable after their imports."""
-    return bool(config.getenv(config.PLATFORM.name)) and config.USE_TORCH_XLA.get().lower() not in ("0", "false")
+    return bool(config.getenv(config.PLATFORM.name)) and not config.hides_device()
 
 
 def answer_for_the_device() -> None:
