@@ -10,6 +10,9 @@
 #include <variant>
 #include <vector>
 
+namespace at {
+class Tensor;
+}
 namespace c10 {
 struct IValue;
 class OperatorHandle;
@@ -52,6 +55,10 @@ struct Callbacks {
   std::function<std::string(const std::string& error)> explain_error;
   /// Waits until all processes are about to run the same program. Returns whether Ctrl-C came meanwhile.
   std::function<bool(size_t program_digest, size_t uploads_digest)> agree_on_program;
+  /// Called before the error of a failed op is raised. Removes the gradients and the optimizers' state that it lost.
+  std::function<void()> drop_lost_state;
+  /// Sees the rows, but for one that is padding, of each sparse embedding whose gradient is being computed.
+  std::function<void(const at::Tensor& weight, const at::Tensor& indices, int64_t padding)> note_sparse_rows;
   /// The innermost file and line of the user's code.
   std::function<std::pair<std::string, int>()> user_line;
   std::function<void(const std::string& message)> warn_of_fallback;

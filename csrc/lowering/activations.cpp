@@ -22,7 +22,7 @@ LOWER_POINTWISE("sigmoid", sigmoid);
 LOWER_POINTWISE("sigmoid_backward", [](V grad, V y) { return grad * conj((1 - y) * y); });
 LOWER_POINTWISE("tanh_backward", [](V grad, V y) { return grad * conj(1 - y * y); });
 
-LOWER_POINTWISE("silu", [](V x) { return x / (exp(-x) + 1); });  // The sigmoid alone may be denormal.
+LOWER_POINTWISE("silu", [](V x) { return x / (exp(-x) + 1); });  // A platform may flush the sigmoid alone.
 LOWER_POINTWISE("silu_backward", [](V grad, V x) {
   Value s = sigmoid(x);
   return grad * conj(s * (1 + x * (1 - s)));

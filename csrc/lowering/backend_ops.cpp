@@ -10,6 +10,7 @@ namespace {
 // The content of an uninitialised storage, and a dtype conversion (results are converted after every lowering).
 LOWER("lazuli::empty", [] { return full(result_type(), 0); });
 LOWER("lazuli::convert", [](V x) { return x; });
+LOWER("lazuli::assign", [](V /*old*/, V value) { return value; });
 
 LOWER("lazuli::optimization_barrier", [](const Values& values) {
   return Function::current().emit("stablehlo.optimization_barrier", values, types_of(values));

@@ -97,6 +97,17 @@ class ConvolutionOps {
   }
 
   Value kernel(V image, V features) const {
+    // XLA's CPU compiler has groups in the batch only by filling with zeros, so each group's batch becomes features.
+    if (target().has_xla_cpu_compiler && groups_ > 1 && image.numel() > 0) {
+      Ints spatial = trailing(image.shape(), std::ssize(ones_));
+      Value split = reshape(image, concat({image.size(0), groups_, kernel_.size(1)}, spatial));
+      Value inputs = reshape(transpose(split, concat({2, 1, 0}, range(3, split.rank()))),
+                             concat({kernel_.size(1), groups_ * image.size(0)}, spatial));
+      Ints swap = concat({1, 0}, range(2, image.rank()));
+      Value swapped = convolve(inputs, transpose(features, swap), {image.dtype(), pick(kernel_.shape(), swap)},
+                               {"b, f", "o, i", "b, f", dilation_, padding_, ones_, stride_, groups_});
+      return transpose(swapped, swap);
+    }
     return convolve(image, features, {image.dtype(), kernel_.shape()},
                     {"f, b", "i, o", "f, b", dilation_, padding_, ones_, stride_, 1, groups_});
   }

@@ -83,7 +83,8 @@ Value accumulate(V x, const Write& write, std::string_view name = "sum", bool in
     if (!include_self) start = assign(start, {write.dims, write.indices, broadcast_to(identity, updates.shape())});
     return scatter(start, write.dims, write.indices, convert(updates, start.dtype()), combine);
   };
-  Value total = fold(widen(at_least_1d(x)), write.updates);
+  // A few updates of a large tensor are each rounded, as in eager, to spare the rest of it two conversions.
+  Value total = fold(is_small_part(write.updates.numel(), x.numel()) ? x : widen(at_least_1d(x)), write.updates);
   if (name != "mean") return reshape(total, x.shape());
   Value count = fold(full({DType::I64, total.shape()}, 1), full({DType::I64, write.updates.shape()}, 1));
   if (is_floating(x.dtype()) || is_complex(x.dtype())) return reshape(total / convert(count, total.dtype()), x.shape());

@@ -37,9 +37,9 @@ Value top_k_indices(V x, int64_t k, bool descending) {
   if (opmath_dtype(x.dtype()) != DType::F32 || x.size(-1) > std::numeric_limits<int32_t>::max()) {
     return slice(argsort(x, descending), last(x), 0, k);
   }
-  // XLA has a fast top-k only for float32 matrices, and it orders NaN by its sign.
+  // XLA has a fast top-k only for float32 matrices, and it orders NaN and zeros by their sign.
   Value rows = reshape(widen(x), {x.numel() / x.size(-1), x.size(-1)});
-  rows = where(is_nan(rows), abs(rows), rows);
+  rows = where(is_nan(rows) | (rows == 0), abs(rows), rows);
   Ints shape{rows.size(0), k};
   Value index = Function::current().emit("chlo.top_k", {descending ? rows : -rows},
                                          {{DType::F32, shape}, {DType::I32, shape}}, str("k = ", k))[1];

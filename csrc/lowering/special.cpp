@@ -16,15 +16,22 @@ Value series(V z, int terms, double (*ratio)(double)) {
   return total;
 }
 
+Value far_erfcx(V x) {
+  return series(1 / square(x), 8, [](double k) { return 0.5 - k; }) / std::sqrt(pi) / x;
+}
+
 // exp(x ** 2) * erfc(x)
 Value erfcx(V argument) {
   Value x = convert(argument, DType::F64);
-  Value far = series(1 / square(x), 8, [](double k) { return 0.5 - k; }) / (x * std::sqrt(pi));
-  return where(x > kAsymptotic, far, exp(square(x)) * unary("chlo.erfc", x));
+  return where(x > kAsymptotic, far_erfcx(x), exp(square(x)) * unary("chlo.erfc", x));
 }
 
 LOWER_POINTWISE("erf", erf);
-LOWER_POINTWISE("erfc", [](V x) { return unary("chlo.erfc", x); });
+LOWER_POINTWISE("erfc", [](V x) {
+  if (!target().has_xla_cpu_compiler) return unary("chlo.erfc", x);
+  // XLA's gives zero where the result is denormal.
+  return where(x > (x.dtype() == DType::F64 ? kAsymptotic : 9), exp(-square(x)) * far_erfcx(x), unary("chlo.erfc", x));
+});
 LOWER_POINTWISE("erfinv", [](V x) { return unary("chlo.erf_inv", x); });
 LOWER_POINTWISE("special_erfcx", erfcx);
 LOWER_POINTWISE("special_log_ndtr", [](V x) {
@@ -59,7 +66,9 @@ Value trigamma(V x) {
   return where(x < 0.5, square(pi / sin(pi * x)) - right, right);
 }
 
-LOWER_POINTWISE("lgamma", [](V x) { return unary("chlo.lgamma", x); });
+LOWER_POINTWISE("lgamma", [](V x) {
+  return where(abs(x) < 0x1p-100, -log(abs(x)), unary("chlo.lgamma", x));  // XLA's takes no denormal number.
+});
 LOWER_POINTWISE("digamma", digamma);
 LOWER_POINTWISE("polygamma", [](int64_t n, V x) {
   if (n <= 1) return n == 0 ? digamma(x) : trigamma(x);

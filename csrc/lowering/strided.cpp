@@ -90,6 +90,26 @@ Value read_memory(V memory, const Ints& sizes, const Ints& strides, int64_t offs
   return slice(reshape(memory, box->shape), box->starts, box->limits(), box->steps);
 }
 
+// A view that is a small part of its span, as a column is, in runs of consecutive elements.
+struct Runs {
+  static bool suit(const Geometry& view) {
+    return is_small_part(view.type.numel(), view.span()) && !target().partitioned;
+  }
+
+  Runs(Ints sizes, Ints strides, V offset) {
+    for (; !sizes.empty() && strides.back() == length; sizes.pop_back(), strides.pop_back()) length *= sizes.back();
+    starts = element_indices(sizes, strides, 0) + offset;
+  }
+
+  Value starts;
+  int64_t length = 1;
+};
+
+Value as_value(const Offset& offset) {
+  const auto* fixed = std::get_if<int64_t>(&offset);
+  return fixed != nullptr ? constant(DType::I64, *fixed) : std::get<Value>(offset);
+}
+
 Value write_memory(V memory, const Ints& sizes, const Ints& strides, int64_t offset, V update) {
   std::optional<Box> box = find_box(memory.shape(), sizes, strides, offset);
   if (!box) return scatter(flatten(memory), {0}, {element_indices(sizes, strides, offset)}, reshape(update, sizes));
@@ -144,10 +164,18 @@ int64_t Geometry::span() const {
 Value read_strided(V storage, const Geometry& layout, const Geometry& view, const Offset& offset) {
   Value memory = as_memory(storage, layout, view.type.dtype);
   const auto* fixed = std::get_if<int64_t>(&offset);
-  if (fixed == nullptr) memory = dynamic_slice(flatten(memory), {std::get<Value>(offset)}, {view.span()});
-
   Ints dims = strided_dims(view);
-  Value elements = read_memory(memory, pick(view.type.shape, dims), pick(view.strides, dims), fixed ? *fixed : 0);
+  Ints sizes = pick(view.type.shape, dims);
+  Ints strides = pick(view.strides, dims);
+  Value elements;
+  if (fixed != nullptr) {
+    elements = read_memory(memory, sizes, strides, *fixed);
+  } else if (Runs::suit(view)) {
+    Runs runs(sizes, strides, as_value(offset));
+    elements = gather_runs(flatten(memory), runs.starts, runs.length);
+  } else {
+    elements = read_memory(dynamic_slice(flatten(memory), {as_value(offset)}, {view.span()}), sizes, strides, 0);
+  }
   Ints compact(view.type.rank(), 1);
   for (int64_t dim : dims) compact[dim] = view.type.shape[dim];
   Ints order = view.order();
@@ -165,10 +193,17 @@ Value write_strided(V storage, const Geometry& layout, const Geometry& view, con
   Value memory = as_memory(storage, layout, view.type.dtype);
   Ints sizes = pick(view.type.shape, dims);
   Ints strides = pick(view.strides, dims);
-  if (const auto* fixed = std::get_if<int64_t>(&offset)) {
+  const auto* fixed = std::get_if<int64_t>(&offset);
+  // With gaps between its elements, a box is written by a pass over all of the memory.
+  std::optional<Box> box = fixed != nullptr ? find_box(memory.shape(), sizes, strides, *fixed) : std::nullopt;
+  bool is_costly = box && product(box->steps) != 1 && is_small_part(view.type.numel(), memory.numel());
+  if (fixed != nullptr && !is_costly) {
     memory = write_memory(memory, sizes, strides, *fixed, elements);
+  } else if (Runs::suit(view)) {
+    Runs runs(sizes, strides, as_value(offset));
+    memory = scatter_runs(flatten(memory), runs.starts, reshape(elements, concat(runs.starts.shape(), {runs.length})));
   } else {
-    Values start{std::get<Value>(offset)};
+    Values start{as_value(offset)};
     Value window = write_memory(dynamic_slice(flatten(memory), start, {view.span()}), sizes, strides, 0, elements);
     memory = dynamic_update_slice(flatten(memory), flatten(window), start);
   }

@@ -99,6 +99,8 @@ void set_callbacks(const py::kwargs& given) {
   forward("platform", all.platform);
   forward("explain_error", all.explain_error);
   forward("agree_on_program", all.agree_on_program);
+  forward("drop_lost_state", all.drop_lost_state);
+  forward("note_sparse_rows", all.note_sparse_rows);
   forward("user_line", all.user_line);
   forward("warn_of_fallback", all.warn_of_fallback);
   forward("before_run", all.before_run);

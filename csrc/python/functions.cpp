@@ -29,11 +29,11 @@ graph::Attribute to_attribute(py::handle value) {
 }
 
 Tensors call_composite(const Capture& capture, const std::string& name, int64_t version, const py::dict& attributes,
-                       bool narrow, const Tensors& arguments, const Tensors& outputs, const Tensors& operands,
-                       const std::map<int64_t, int64_t>& new_keys) {
+                       bool narrow, const Tensors& arguments, const Tensors& outputs, const Checks& checks,
+                       const Tensors& operands, const std::map<int64_t, int64_t>& new_keys) {
   Attributes converted;
   for (auto [key, value] : attributes) converted.emplace_back(key.cast<std::string>(), to_attribute(value));
-  return record_composite(capture, name, version, converted, narrow, arguments, outputs, operands, new_keys);
+  return record_composite(capture, name, version, converted, narrow, arguments, outputs, checks, operands, new_keys);
 }
 
 // All that decides how an op is recorded, besides its arguments. `_src/replay/recording.py` names them.
@@ -92,12 +92,14 @@ Tensors call_with(RecordedFunction& function, Tensors operands, const SavedTenso
 }  // namespace
 
 void bind_functions(py::module_& m) {
+  py::class_<Checks> checks(m, "Checks");
   py::class_<Capture>(m, "Capture")
       .def(py::init<std::string>())
       .def("argument", &Capture::argument)
       .def("enter", &Capture::enter)
       .def("leave", &Capture::leave)
       .def("set_open", &Capture::set_open)
+      .def("take_checks", &Capture::take_checks)
       .def("cut_gradients", cut_gradients)
       .def("call", call_composite)
       .def("control_flow", record_control_flow)

@@ -75,6 +75,13 @@ void bind_runtime(py::module_& m) {
   m.def("wait", graph::wait);
   m.def("materialize", materialize);
   m.def("anything_pending", graph::anything_pending);
+  m.def("is_lost", [](const at::Tensor& tensor) {
+    if (!tensor.has_storage() || tensor.storage().allocator() != storage_allocator() || !tensor.storage().data_ptr())
+      return false;
+    ArrayPtr array = stored_content(tensor.storage()).array;
+    std::lock_guard lock(graph::state_mutex());
+    return array && array->poison;
+  });
   m.def("device_type", runtime::device_type);
   m.def("runtime_started", runtime::started);
   m.def("in_bad_fork", runtime::forked);
@@ -124,6 +131,7 @@ void bind_text(py::module_& m) {
   m.def("stablehlo_text", [](Which tensors) { return runtime::pretty_text(Printable(tensors).stablehlo()); });
   m.def("pending_module", [] {  // As it would be compiled.
     Printable pending(std::nullopt);
+    graph::guard_writes(pending.trace);
     graph::Graph& graph = pending.trace.graph;
     std::set<hlo::Ints> reordered = runtime::target().has_cudnn ? channels_last_shapes(graph) : std::set<hlo::Ints>();
     for (size_t i = 0; const hlo::Type& type : graph.input_types())

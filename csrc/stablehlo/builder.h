@@ -2,6 +2,7 @@
 // and every op appends to it, so that lowerings read as formulas.
 #pragma once
 
+#include <span>
 #include <utility>
 
 #include "stablehlo/module.h"
@@ -28,6 +29,8 @@ class Function {
   /// Appends an op. `attributes` is the inside of the attribute dictionary.
   Values emit(std::string_view op, const Values& operands, const Types& results, std::string_view attributes = {},
               const std::vector<Region>& regions = {});
+  /// Those of the innermost open block.
+  std::span<const Op> ops() const { return blocks_.back().ops; }
   /// The op that was appended last.
   Op& latest() { return blocks_.back().ops.back(); }
   /// Has the module declare a mesh that an attribute names.

@@ -101,7 +101,13 @@ Value convert(const Value& x, DType dtype) {
   if (is_complex(x.dtype()) && !is_complex(dtype)) return convert(real(x), dtype);
   // XLA saturates where C++ compilers wrap.
   if (is_floating(x.dtype()) && is_integer(dtype) && byte_size(dtype) < 4)
-    return convert(convert(x, DType::I32), dtype);
+    return convert(convert(x, dtype == DType::U8 && x.dtype() == DType::F64 ? DType::I64 : DType::I32), dtype);
+  if (is_floating(x.dtype()) && is_unsigned(dtype) && target().has_xla_cpu_compiler && target().has_64_bit_types) {
+    Value wide = is_low_precision(x.dtype()) ? convert(x, DType::F32) : x;
+    Value is_high = wide >= 0x1p63;
+    Value low_bits = convert(where(is_high, wide - 0x1p63, wide), DType::I64);
+    return convert(where(is_high, low_bits ^ lowest(DType::I64), low_bits), dtype);
+  }
   // Eager goes through float32, and so may round twice.
   if (is_low_precision(dtype) && x.dtype() != DType::F32 && (byte_size(x.dtype()) >= 4 || dtype == DType::F8E4M3)) {
     return convert(convert(x, DType::F32), dtype);

@@ -55,6 +55,19 @@ void Block::walk(const std::function<void(const Op&)>& visit) const {
   }
 }
 
+int Block::unused_id() const {
+  int next = 0;
+  auto count = [&](const Values& values) {
+    for (const Value& value : values) next = std::max(next, value.id() + 1);
+  };
+  count(arguments);
+  walk([&](const Op& op) {
+    count(op.results);
+    for (const Block& region : op.regions) count(region.arguments);
+  });
+  return next;
+}
+
 bool Block::has(std::string_view prefix) const {
   bool found = false;
   walk([&](const Op& op) { found = found || op.name.starts_with(prefix); });

@@ -18,6 +18,8 @@ struct Block {
   void walk(const std::function<void(const Op&)>& visit) const;
   /// Whether it has an op whose name starts so, at any depth.
   bool has(std::string_view prefix) const;
+  /// No value of it has this id, or a greater one.
+  int unused_id() const;
 
   Values arguments;
   std::vector<Op> ops;

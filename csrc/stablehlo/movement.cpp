@@ -290,4 +290,19 @@ Value scatter(const Value& x, const Ints& dims, const Values& indices, const Val
               {body});
 }
 
+Value gather_runs(const Value& x, const Value& starts, int64_t length) {
+  return emit(
+      "stablehlo.gather", {x, starts}, {x.dtype(), concat(starts.shape(), {length})},
+      str("dimension_numbers = #stablehlo.gather<offset_dims = [", starts.rank(),
+          "], start_index_map = [0], index_vector_dim = ", starts.rank(), ">, slice_sizes = ", array({length})));
+}
+
+Value scatter_runs(const Value& x, const Value& starts, const Value& runs) {
+  Type element{x.dtype(), {}};
+  return emit("stablehlo.scatter", {x, starts, runs}, x.type(),
+              str("scatter_dimension_numbers = #stablehlo.scatter<update_window_dims = [", starts.rank(),
+                  "], scatter_dims_to_operand_dims = [0], index_vector_dim = ", starts.rank(), '>'),
+              {{{element, element}, [](const Values& v) { return Values{v[1]}; }}});
+}
+
 }  // namespace lazuli::hlo

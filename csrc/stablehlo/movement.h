@@ -62,4 +62,9 @@ using Combine = std::function<Value(const Value&, const Value&)>;
 Value scatter(const Value& x, const Ints& dims, const Values& indices, const Value& updates,
               const Combine& combine = {});
 
+/// The runs of `length` elements of the vector `x` that start at `starts`, along a new last dimension; and `x` with
+/// other such runs.
+Value gather_runs(const Value& x, const Value& starts, int64_t length);
+Value scatter_runs(const Value& x, const Value& starts, const Value& runs);
+
 }  // namespace lazuli::hlo

@@ -40,14 +40,8 @@ bool starts_a_pair(const Op& op, const std::set<int>& exposed) {
 // Rewrites one function.
 class Safeguards {
  public:
-  Safeguards(Block& body, bool is_main) {
-    auto count = [&](const Values& values) {
-      for (const Value& value : values) next_id_ = std::max(next_id_, value.id() + 1);
-    };
-    count(body.arguments);
+  Safeguards(Block& body, bool is_main) : next_id_(body.unused_id()) {
     body.walk([&](const Op& op) {
-      count(op.results);
-      for (const Block& region : op.regions) count(region.arguments);
       if (is(op, {"constant"}) || (is(op, {"broadcast_in_dim"}) && constants_.contains(op.operands[0].id())))
         constants_.insert(op.results[0].id());
     });
@@ -105,7 +99,7 @@ class Safeguards {
   }
 
   std::set<int> constants_, exposed_;
-  int next_id_ = 0;
+  int next_id_;
 };
 
 }  // namespace

@@ -109,4 +109,7 @@ std::string quote(std::string_view text);
 /// A floating-point literal that reads back as `value` rounded to `dtype`, infinities and NaN included.
 std::string float_literal(double value, DType dtype);
 
+/// Whether a pass over the whole of a large array would cost far more than the work on this many of its elements.
+constexpr bool is_small_part(int64_t part, int64_t whole) { return whole >= (1 << 16) && part <= whole / 16; }
+
 }  // namespace lazuli::hlo

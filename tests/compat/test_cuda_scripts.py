@@ -247,6 +247,23 @@ def test_a_sparse_embedding_trains(kind, optimizer):
     assert_same_as_cpu(program)
 
 
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
+@pytest.mark.filterwarnings("ignore:Sparse invariant checks")
+def test_sparse_adam_updates_the_rows_that_were_looked_up_even_without_a_gradient(kind, set_to_none):
+    def program(device):
+        table = kind(6, 2, sparse=True, padding_idx=5).to(device)
+        trainer = torch.optim.SparseAdam(table.parameters(), lr=0.1)
+        for batches in ([([0, 1, 2, 3], 1)], [([0, 5], 0)], [([1], 1), ([1], -1), ([2], 0)], [([4], 0)]):
+            trainer.zero_grad(set_to_none)
+            for rows, weight in batches:
+                (table(torch.tensor([rows]).to(device)).sum() * weight).backward()
+            trainer.step()
+        return table.weight, trainer.state[table.weight]["exp_avg"]
+
+    assert_same_as_cpu(program)
+
+
 def test_a_sparse_tensor_gets_one_sentence():
     with pytest.raises(NotImplementedError, match=r"^aten::\w+: the xla device has no sparse[^\n]*CPU$"):
         torch.ones(2).to_sparse().to("xla")

@@ -65,6 +65,7 @@ def test_on_an_accelerator_a_failure_reaches_the_run_behind_it(plugin):
     source = """
         import pytest, torch, torch_xla
         x, spared = torch.ones(2).to("xla"), torch.zeros(2).to("xla")
+        spared += 1
         first = x[torch.tensor([5]).to("xla")]
         spared += 1
         torch_xla.sync()
@@ -74,7 +75,7 @@ def test_on_an_accelerator_a_failure_reaches_the_run_behind_it(plugin):
         torch_xla.sync()
         with pytest.raises(IndexError, match="index 5"):
             second.cpu()
-        assert spared.tolist() == [2, 2]
+        assert spared.tolist() == [1, 1]
         with pytest.raises(RuntimeError, match="lost"):
             second.cpu()
         torch_xla.sync(wait=True)

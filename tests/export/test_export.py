@@ -364,3 +364,20 @@ def test_an_exported_step_draws_anew_at_each_call_and_its_backward_pass_draws_al
         results.append([[each.detach().cpu() for each in function(x)] for _ in range(3)])
     torch.testing.assert_close(results[1], results[0], rtol=1e-4, atol=1e-4)
     assert len({loss.item() for loss, _ in results[1]}) == 3
+
+
+@pytest.mark.parametrize("saved", [False, True])
+def test_a_call_raises_for_bad_data_and_leaves_the_state_as_it_was(tmp_path, saved):
+    class Counting(nn.Embedding):
+        def forward(self, tokens):
+            return super().forward(tokens) + self.calls.add_(1)
+
+    model = Counting(4, 2)
+    model.register_buffer("calls", torch.zeros(()))
+    exported = stablehlo.exported_program_to_stablehlo(torch.export.export(model, (torch.tensor([1]),)))
+    if saved:
+        exported.save(tmp_path)
+        exported = stablehlo.StableHLOGraphModule.load(tmp_path)
+    with pytest.raises(IndexError, match="aten::embedding: index 99 is out of bounds"):
+        exported(torch.tensor([99]))
+    torch.testing.assert_close(exported(torch.tensor([3])), model.weight[3:] + 1)

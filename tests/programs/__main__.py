@@ -64,7 +64,7 @@ def report(worker, seed, program, failure, options):
 
 def main():
     options = parse_options()
-    torch.set_num_threads(1)  # Flushing denormal numbers is a setting of one thread.
+    torch.set_num_threads(1)  # A forked worker could not use more.
     warnings.simplefilter("ignore")
     start, checked, failed = time.monotonic(), 0, []
 

@@ -5,7 +5,7 @@ import random
 
 import torch
 
-from tests.programs.draft import FLOATS, INTEGERS, MAX_RANK, Draft
+from tests.programs.draft import FLOATS, INTEGERS, MAX_RANK, Draft, require
 from tests.programs.ops import WEIGHTS
 from tests.programs.program import SYNC, Program, Statement
 
@@ -54,6 +54,43 @@ def training_loop(d, x):
     return f"loop(lambda s: {update}, {x}, {d.rng.randint(4, 6)}{reads})"
 
 
+def failed_step(d):
+    """Writes before and after an op that meets bad data, and whose result may be dropped. Returns what is written."""
+    targets = [y for y in d.values if y.numel() and y.ndim and y.is_floating_point() and 0 not in y.stride()]
+    require(targets)
+    targets = d.rng.sample(targets, min(3, len(targets)))
+
+    def indices(*values):
+        return f"torch.tensor({list(values)}, device=device)"
+
+    def write(y, value="2"):
+        part = d.pick("", "", "[0]", "[..., -1]", "[::2]", ".transpose(0, -1)")
+        update = d.pick(f"add_({value})", f"fill_({value})", "neg_()", "zero_()", f"copy_({y}.data{part} * {value})")
+        indexed = f"index_fill_({d.dim(y)}, {indices(0)}, 3)"
+        return f"lambda: {y}.data{d.pick(f'{part}.{update}', f'{part}.{update}', f'.{indexed}')}"
+
+    y = d.pick(*targets)
+    row, size = f"{y}.data.flatten().float()", y.numel()
+    error, bad = d.pick(
+        ("IndexError", f"{row}[{indices(0, size)}]"),
+        ("IndexError", f"F.embedding({indices(-1)}, {row}[:, None])"),
+        ("IndexError", f"F.cross_entropy({row}[None], {indices(size)})"),
+        ("IndexError", f"{y}.data.index_fill_(0, {indices(y.shape[0])}, 1)"),
+        ("RuntimeError", f"{row}.gather(0, {indices(size)})"),
+        ("RuntimeError", f"{indices(1, 2)} // {indices(1, 0)}"),
+        ("RuntimeError", f"F.binary_cross_entropy({indices(2)}.float(), {indices(1)}.float())"),
+    )
+
+    def writes():
+        return [d.pick(*[write(d.pick(*targets))] * 3, None) for _ in range(d.rng.randint(0, 4))]
+
+    steps = [*writes(), d.pick(f"lambda: {bad}", write(d.pick(*targets), f"({bad}).sum().float()")), *writes()]
+    if bad not in "".join(map(str, steps)):
+        steps.insert(d.rng.randint(0, len(steps)), f"lambda: {bad}")
+    d.do(f"fails(device, {error}, {', '.join(map(str, steps))})")
+    return targets
+
+
 def generate(seed):
     rng = random.Random(seed)
     d = Draft(rng, differentiable=rng.random() < 0.3, special=rng.random() < 0.2)
@@ -62,18 +99,22 @@ def generate(seed):
     chain, length = [first_value(d)], rng.randint(*STEPS)
     sync_at = rng.randrange(1, length) if d.chance(0.2) else None
     loop_at = rng.randrange(1, length) if d.chance(0.2) else None
+    fail_at, survivors = rng.randrange(1, length) if d.chance(0.3) else None, []
     while len(chain) <= length:
         x = chain[-1] if d.chance(0.8 if chain[-1].numel() > 1 else 0.3) else d.pick(*chain)
         if y := d.attempt(rng.choices(list(WEIGHTS), weights)[0], x):
             chain.append(y)
             if len(chain) - 1 == sync_at:
                 d.statements.append(Statement(None, SYNC))
+            if len(chain) - 1 == fail_at and (written := d.attempt(failed_step)):
+                survivors = [*written, *chain]
             if len(chain) - 1 == loop_at and (looped := d.attempt(training_loop, y)):
                 chain.append(looped)
 
     # Unused values are results, or they would be dead code. Few others are, so that XLA can fuse their ops.
     used = {name for statement in d.statements for name in statement.operands}
     results = [y for y in chain[1:] if y is chain[-1] or y.name not in used or d.chance(0.08)]
+    results += survivors
     if outputs := [y for y in chain if y.grad_fn]:
         results += d.attempt(backward, outputs[-1]) or []
     return Program(tuple(d.statements), tuple(dict.fromkeys(y.name for y in results)), kernels=d.chance(0.5))

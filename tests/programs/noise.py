@@ -76,7 +76,7 @@ class Noise(TorchDispatchMode):
         super().__init__()
         self.generator = torch.Generator().manual_seed(seed)
         self.wide = (torch.float64, torch.float32)[seed % 2]
-        self.flushes = seed % 4 in (1, 2)
+        self.drops = seed % 4 in (1, 2)  # Whether a term that may as well be zero is zero.
         self.non_finite = {2: torch.nan, 3: torch.inf, 4: -torch.inf}.get(seed % 7)
         # Weak noise keeps or creates ties, which strong noise always breaks.
         self.strength = (1, 1, 1, 1 / 4, 1 / 16)[seed % 5]
@@ -127,16 +127,18 @@ class Noise(TorchDispatchMode):
             y += denormal * (roundings if name in ROUNDED_OPERANDS else 1) * (y != 0) * self.uniform(y)
             if name in CANCELLING:
                 spread = error * before[0].double().nan_to_num(0, 0, 0).abs()
-                y = y.masked_fill(y.abs() < spread, 0) if self.flushes else y + spread * self.uniform(y)
+                y = y.masked_fill(y.abs() < spread, 0) if self.drops else y + spread * self.uniform(y)
             if name == "native_layer_norm" and result is returned[0]:
                 y += torch.finfo(accumulator).eps * shift_of_layer_norm(before, returned) * self.uniform(y)
             if name in LOGARITHMS_OF_SUMS:
-                y = y.masked_fill(y.abs() < error, 0) if self.flushes else y + error * self.uniform(y)
-            if name == "convolution_backward" and result is returned[1] and self.flushes:
+                y = y.masked_fill(y.abs() < error, 0) if self.drops else y + error * self.uniform(y)
+            if name == "convolution_backward" and result is returned[1] and self.drops:
                 y = y.masked_fill(~y.isfinite() & ~meets_non_finite(before), 0)
             if is_unspecified:
                 y = y.where(y.isfinite(), self.non_finite)
-            result.copy_(y.masked_fill(y.abs() < torch.finfo(accumulator).tiny, 0) if self.flushes else y)
+            if name in ROUNDED_OPERANDS and self.drops:  # A fused attention has no denormal weights.
+                y = y.masked_fill(y.abs() < torch.finfo(accumulator).tiny, 0)
+            result.copy_(y)
         return returned
 
 
@@ -161,12 +163,7 @@ class FusedAttention(TorchFunctionMode):
 
 @contextlib.contextmanager
 def noise(seed):
-    """Half of the seeds also flush denormal numbers, as XLA does. Eager has two forms of attention, which differ in
-    their rounding and on NaN; either is right for any call."""
+    """Eager has two forms of attention, which differ in their rounding and on NaN; either is right for any call."""
     attention = FusedAttention() if seed % 3 else sdpa_kernel(SDPBackend.MATH)
-    with attention, WideEinsum() if seed % 2 else contextlib.nullcontext(), Noise(seed) as mode:
-        torch.set_flush_denormal(mode.flushes)
-        try:
-            yield
-        finally:
-            torch.set_flush_denormal(False)
+    with attention, WideEinsum() if seed % 2 else contextlib.nullcontext(), Noise(seed):
+        yield

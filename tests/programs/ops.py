@@ -1,7 +1,7 @@
 """The steps that programs are made of. Each takes the draft and a value, and returns the code of its result.
 
-A step must have one right answer: no cast of NaN to an integer, no index among ties where PyTorch leaves it
-unspecified, no scatter to one place twice, and no write that overlaps its source.
+A step must have one right answer: no scatter to one place twice, and no write that overlaps its source. Where PyTorch
+leaves the choice among ties open, the CPU sorts stably, so both tiers must give the very same indices.
 """
 
 import math
@@ -116,7 +116,7 @@ def cast(d, x):
         return f"({x}.detach() * {d.pick(1, 300)}).to(torch.{d.pick('float8_e4m3fn', 'float8_e5m2')}).float()"
     dtype = d.pick(*FLOATS, *FLOATS, *INTEGERS, torch.bool)
     if dtype in INTEGERS and x.is_floating_point():
-        return f"{x}.nan_to_num().clamp({-100 * dtype.is_signed}, 100).to({dtype})"
+        return f"({x}.detach() * {d.pick(1, 1, 2.0**30)}).to({dtype})"
     return f"{x}.to({dtype})"
 
 
@@ -171,6 +171,29 @@ def sorting(d, x):
         f"{x}.detach().topk({k}, {dim}, largest={d.chance(0.5)}).values",
         f"{x}.detach().{d.pick(f'kthvalue({k}, {dim})', f'median({dim})')}.values",
     )
+
+
+@step(2)
+def ties(d, x):
+    dim = d.dim(x)
+    require(x.shape[dim] and x.dtype != torch.bool)
+    x = d.let(d.pick(f"{x}.detach()", f"{x}.detach().bfloat16()", f"{x}.detach().float().round()"))
+    size, descending = x.shape[dim], d.chance(0.5)
+    k = d.rng.randint(1, min(size, d.pick(4, 100)))
+
+    def places(first, count, descending=False):
+        return f"{x}.argsort(dim={dim}, descending={descending}, stable=True).narrow({dim}, {first}, {count})"
+
+    forms = [
+        (f"topk({k}, {dim}, largest={descending}, sorted={d.chance(0.8)})", places(0, k, descending)),
+        (f"sort({dim}, descending={descending})", places(0, size, descending)),
+        (f"kthvalue({k}, {dim}, True)", places(k - 1, 1)),
+    ]
+    if not x.isnan().any():
+        last = f"{size - 1} - {x}.eq({x}.mode({dim}, True).values).flip({dim}).byte().argmax({dim}, True)"
+        forms += [(f"median({dim}, True)", places((size - 1) // 2, 1)), (f"mode({dim}, True)", last)]
+    ours, stable = d.pick(*forms)
+    return f"({x}.{ours}.indices if device == 'xla' else {stable}).contiguous()"
 
 
 # Layers

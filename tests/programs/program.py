@@ -39,6 +39,21 @@ def loop(update, start, steps, log=None, lag=0):
     return torch.stack([state, *(each.to(state.device).expand_as(state) for each in logged)])
 
 
+def fails(device, error, *steps):
+    """Take the steps, of which one meets bad data, and catch its error. A step of None is a sync."""
+    try:
+        for step in steps:
+            if step:
+                step()
+            elif device == "xla":
+                torch_xla.sync()
+        if device == "xla":
+            torch_xla.sync(wait=True)
+    except error:
+        return
+    raise ValueError(f"expected {error.__name__}")
+
+
 cached_data = functools.lru_cache(64)(data)
 
 
@@ -48,7 +63,7 @@ def namespace():
     def copied_data(*args, **kwargs):
         return cached_data(*args, **kwargs).clone()
 
-    return {"torch": torch, "F": F, "torch_xla": torch_xla, "data": copied_data, "loop": loop}
+    return {"torch": torch, "F": F, "torch_xla": torch_xla, "data": copied_data, "loop": loop, "fails": fails}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,6 +122,8 @@ import torch_xla
 {inspect.getsource(data)}
 
 {inspect.getsource(loop)}
+
+{inspect.getsource(fails)}
 
 {self.source()}
 

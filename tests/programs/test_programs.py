@@ -44,9 +44,8 @@ def verdict(code, computed_as, dtype):
         ("v0.sum(1)", "v0.flip(1).cumsum(1)[:, -1]", "float32"),
         ("v0.sigmoid()", "1 / (1 + (-v0).exp())", "float64"),
         ("((v0 @ v1.T) * 1e4).floor()", "((v0[:, None] * v1).sum(2) * 1e4).floor()", "float32"),
-        ("(v0 - 90).exp()", "(y := (v0 - 90).exp()) * (y >= 2.0**-126)", "float32"),
     ],
-    ids=["order of a sum", "another formula", "jump after a sum", "flushed denormals"],
+    ids=["order of a sum", "another formula", "jump after a sum"],
 )
 def test_the_oracle_accepts_other_rounding(code, computed_as, dtype):
     assert not torch.equal(*program_of(code, dtype).run("cpu"), *program_of(computed_as, dtype).run("cpu"))
@@ -62,8 +61,17 @@ def test_the_oracle_accepts_other_rounding(code, computed_as, dtype):
         ("F.linear(v0, v1, v1[:, 0] * 8)", "v0 @ v1.T + v1[:, 0] * 8", "bfloat16"),
         ("(v0 / 0).sum(1)", "v0.sum(1)", "float32"),
         ("v0.log() * 0", "torch.zeros_like(v0)", "float32"),
+        ("(v0 - 90).exp().log()", "((y := (v0 - 90).exp()) * (y >= 2.0**-126)).log()", "float32"),
     ],
-    ids=["contracted multiply", "lost term", "lost precision", "bias after rounding", "lost inf", "lost NaN"],
+    ids=[
+        "contracted multiply",
+        "lost term",
+        "lost precision",
+        "bias after rounding",
+        "lost inf",
+        "lost NaN",
+        "flushed",
+    ],
 )
 def test_the_oracle_refuses_a_wrong_value(code, computed_as, dtype):
     assert verdict(code, computed_as, dtype).kind == "wrong value"

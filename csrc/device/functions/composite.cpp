@@ -52,10 +52,10 @@ at::Tensor tensor_for(const Edge& edge, const std::string& capture) {
 }  // namespace
 
 Tensors record_composite(const Capture& capture, const std::string& name, int64_t version, const Attributes& attributes,
-                         bool narrow_attributes, const Tensors& arguments, const Tensors& outputs,
+                         bool narrow_attributes, const Tensors& arguments, const Tensors& outputs, const Checks& checks,
                          const Tensors& operands, const std::map<int64_t, int64_t>& new_keys) {
   static auto& memo = *new Memo<OpPlan>;
-  graph::Body body = capture.body(arguments, outputs);
+  graph::Body body = capture.body(arguments, outputs, checks);
   Key key = key_of_body(body, operands, outputs);
   key.add_text(name);
   key.add({version, narrow_attributes});

@@ -12,7 +12,7 @@ using Attributes = std::vector<std::pair<std::string, graph::Attribute>>;
 /// Records one composite on `operands`. Its decomposition is what the capture holds from `arguments` to `outputs`.
 /// `new_keys` replaces some of the random keys that were recorded.
 Tensors record_composite(const Capture& capture, const std::string& name, int64_t version, const Attributes& attributes,
-                         bool narrow_attributes, const Tensors& arguments, const Tensors& outputs,
+                         bool narrow_attributes, const Tensors& arguments, const Tensors& outputs, const Checks& checks,
                          const Tensors& operands, const std::map<int64_t, int64_t>& new_keys);
 
 /// Cuts the outputs' autograd graph where it leads to tensors from outside the capture that are not `arguments`. For

@@ -24,7 +24,8 @@ std::vector<std::optional<Geometry>> results_of(const Flow& flow, const Tensors&
 }  // namespace
 
 Tensors record_control_flow(const Capture& capture, Flow flow, const Tensors& arguments,
-                            const std::vector<Tensors>& outputs, const Tensors& operands) {
+                            const std::vector<Tensors>& outputs, const std::vector<Checks>& checks,
+                            const Tensors& operands) {
   static auto& memo = *new Memo<OpPlan>;
   Key key;
   key.add({static_cast<int64_t>(flow.kind), static_cast<int64_t>(flow.carried), flow.length, flow.reverse});
@@ -32,7 +33,8 @@ Tensors record_control_flow(const Capture& capture, Flow flow, const Tensors& ar
   for (const at::Tensor& operand : operands) arrays.push_back(read(operand));
   std::vector<graph::Body> bodies;
   for (const Tensors& each : outputs) {
-    const graph::Body& body = bodies.emplace_back(capture.body(arguments, each));
+    const graph::Body& body =
+        bodies.emplace_back(capture.body(arguments, each, checks.empty() ? Checks() : checks.at(bodies.size())));
     key.add_text(key_of_body(body, operands, each).bytes());
     for (const graph::Body::Input& input : std::span(body.inputs).subspan(arguments.size()))
       arrays.push_back(input.array);
@@ -48,6 +50,7 @@ Tensors record_control_flow(const Capture& capture, Flow flow, const Tensors& ar
       made->operands.insert(made->operands.end(), alone->operands.begin() + std::ssize(arguments),
                             alone->operands.end());
       made->checks = made->checks || alone->checks;
+      made->may_fail = made->may_fail || alone->may_fail;
       flow.bodies.push_back(bodies[i].graph);
     }
     made->definition = std::move(flow);

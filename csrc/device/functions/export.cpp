@@ -6,12 +6,10 @@
 
 namespace lazuli {
 
-std::pair<std::string, std::vector<std::optional<at::Tensor>>> export_module(const Capture& capture,
-                                                                             const Tensors& arguments,
-                                                                             const Tensors& outputs,
-                                                                             bool inline_composites) {
+Exported export_module(const Capture& capture, const Tensors& arguments, const Tensors& outputs,
+                       bool inline_composites) {
   using Kind = graph::Body::Input::Kind;
-  graph::Body body = capture.body(arguments, outputs);
+  graph::Body body = capture.body(arguments, outputs, capture.take_checks());
   body.merge_equal_keys();
   std::vector<hlo::Type> types = body.graph->input_types(types_of(outputs));
   std::ranges::copy(types_of(arguments), types.begin());
@@ -23,7 +21,12 @@ std::pair<std::string, std::vector<std::optional<at::Tensor>>> export_module(con
     inputs.push_back(array);
   }
   graph::Purpose purpose = inline_composites ? graph::Purpose::ExportInlined : graph::Purpose::Export;
-  return {runtime::portable_text(graph::emit_portable(*body.graph, inputs, types, purpose)), others};
+  std::string text = runtime::portable_text(graph::emit_portable(*body.graph, inputs, types, purpose));
+  auto [checker, checks] = graph::emit_checks(*body.graph, inputs, types);
+  auto describe = [](const graph::Interface::Check& check) {
+    return std::pair(check.message, check.kind == graph::Interface::Check::Kind::Index);
+  };
+  return {text, others, checks.empty() ? "" : runtime::portable_text(checker), hlo::map_vector(checks, describe)};
 }
 
 ForeignProgram::ForeignProgram(const std::string& module, const Tensors& like_results)

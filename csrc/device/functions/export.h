@@ -6,11 +6,13 @@
 
 namespace lazuli {
 
-/// The module's text, and for each of its inputs after the arguments: a captured tensor, or None for a random key.
-std::pair<std::string, std::vector<std::optional<at::Tensor>>> export_module(const Capture& capture,
-                                                                             const Tensors& arguments,
-                                                                             const Tensors& outputs,
-                                                                             bool inline_composites);
+/// The module's text, and for each of its inputs after the arguments: a captured tensor, or None for a random key. Then
+/// the text of the module of its checks, if it has any, and for each of those its message and whether it is an
+/// IndexError.
+using Exported = std::tuple<std::string, std::vector<std::optional<at::Tensor>>, std::string,
+                            std::vector<std::pair<std::string, bool>>>;
+Exported export_module(const Capture& capture, const Tensors& arguments, const Tensors& outputs,
+                       bool inline_composites);
 
 /// A compiled module from outside. The caller checks the operands' types, which XLA does not.
 class ForeignProgram {

@@ -11,7 +11,7 @@ using Kind = graph::Body::Input::Kind;
 
 RecordedFunction::RecordedFunction(const Capture& capture, const Tensors& arguments, const Tensors& outputs,
                                    std::vector<int64_t> keys)
-    : body_(capture.body(arguments, outputs)),
+    : body_(capture.body(arguments, outputs, capture.take_checks())),
       plan_(plan_of_body(capture.name(), body_, arguments, outputs)),
       recorded_keys_(std::move(keys)) {
   // Recording the function again, as after a change of settings, need not compile it again.

@@ -26,7 +26,7 @@ Geometry view_of(const at::Tensor& tensor) {
 
 graph::Arrays RecordedStep::record(const Tensors& operands, const std::vector<double>& numbers,
                                    const std::vector<int64_t>& keys) const {
-  if (plan_->results.empty()) return {};
+  if (plan_->results.empty() && !plan_->may_fail) return {};
   graph::Arrays arrays;
   arrays.reserve(plan_->operands.size());
   prefetch_contents(hlo::map_vector(operands, [](const at::Tensor& operand) { return &operand; }));
@@ -40,7 +40,9 @@ graph::Arrays RecordedStep::record(const Tensors& operands, const std::vector<do
       arrays[i] = graph::make_number({arrays[i]->number->dtype, 0, numbers.at(found - stand_ins_.begin())});
   }
   graph::Arrays results = graph::record(plan_, std::move(arrays));
-  for (size_t i = 0; i < written_; ++i) write(operands[i], std::move(results[i]));
+  for (size_t i = 0; i < written_; ++i) {
+    plan_->forwarded[i] < 0 ? write_result(operands[i], std::move(results[i])) : write(operands[i], results[i]);
+  }
   return results;
 }
 
@@ -157,7 +159,7 @@ std::pair<RecordedStep, Tensors> StepCapture::finish(const Tensors& inputs, cons
     }
   }
 
-  step.body_ = capture_.body(placeholders, results);
+  step.body_ = capture_.body(placeholders, results, capture_.take_checks());
   step.plan_ = plan_of_body(capture_.name(), *step.body_, placeholders, results);
   share_id(*step.plan_, key_of_body(*step.body_, placeholders, results));
   step.plan_->replayed = true;

@@ -8,10 +8,17 @@
 
 namespace lazuli {
 
+/// The nodes of a function that can fail. Its body keeps them, whether or not its outputs need them.
+struct Checks {
+  std::vector<graph::NodePtr> nodes;
+};
+
 class Capture {
  public:
   explicit Capture(std::string name, graph::Scope::Writes writes = graph::Scope::Writes::ItsOwn)
       : scope_(std::make_shared<graph::Scope>(std::move(name), writes)) {}
+  ~Capture() { scope_->checks.clear(); }  // They refer to the scope.
+  Capture(Capture&&) = delete;
 
   const std::string& name() const { return scope_->name; }
   /// The sequence number of the first autograd node that can be inside.
@@ -25,7 +32,10 @@ class Capture {
   /// The tensors of a closed capture have leaked if they are used.
   void set_open(bool open) { scope_->open = open; }
 
-  graph::Body body(const Tensors& arguments, const Tensors& outputs) const {
+  /// Those recorded since the last call.
+  Checks take_checks() const { return {std::exchange(scope_->checks, {})}; }
+
+  graph::Body body(const Tensors& arguments, const Tensors& outputs, const Checks& checks = {}) const {
     graph::ActiveScope inside(scope_);
     std::vector<ArrayPtr> results;
     for (const at::Tensor& output : outputs) {
@@ -33,7 +43,7 @@ class Capture {
                   output.device());
       results.push_back(read(output));
     }
-    return {*scope_, hlo::map_vector(arguments, read_storage), results};
+    return {*scope_, hlo::map_vector(arguments, read_storage), results, checks.nodes};
   }
 
  private:

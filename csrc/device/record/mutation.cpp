@@ -67,7 +67,17 @@ bool needs_dry_run(const Operator& op, const c10::IValue& target, const c10::IVa
   return doubtful;
 }
 
-void store(const Operator& op, const at::Tensor& target, const at::Tensor& result, bool is_out, Arguments arguments) {
+// The result's whole storage, if this op has made it and it fits the target as it is.
+ArrayPtr own_array(const at::Tensor& result, const at::Tensor& target, uint64_t first_node) {
+  if (!result.is_xla() || result.dtype() != target.dtype()) return nullptr;
+  Content content = content_of(result);
+  if (!content.array || !has_layout(result, *content.layout)) return nullptr;
+  std::lock_guard lock(graph::state_mutex());
+  return content.array->node && content.array->node->sequence >= first_node ? content.array : nullptr;
+}
+
+void store(const Operator& op, const at::Tensor& target, const at::Tensor& result, bool is_out, Arguments arguments,
+           uint64_t first_node) {
   TORCH_CHECK(target.is_xla(), "Expected all tensors to be on the same device, but ", op.name,
               " writes to a tensor on ", target.device(), " and reads from xla:0");
   TORCH_CHECK(c10::canCast(result.scalar_type(), target.scalar_type()), op.name, ": result type ", result.scalar_type(),
@@ -79,7 +89,8 @@ void store(const Operator& op, const at::Tensor& target, const at::Tensor& resul
     at::native::resize_output(target, result.sizes());
     target.unsafeGetTensorImpl()->set_sizes_and_strides(result.sizes(), result.strides());
   }
-  assign(target, result);
+  ArrayPtr own = own_array(result, target, first_node);
+  own ? write_result(target, std::move(own)) : assign(target, result);
 }
 
 bool writes_overlap(const Operator& op, Arguments arguments) {
@@ -117,7 +128,7 @@ bool record_without_temporaries(const Operator& op, Arguments arguments) {
               targets.size());
   for (int i = 0; i < std::ssize(targets); ++i) {
     check_overlap(op, *targets[i], arguments);
-    if (plan->forwarded.empty() || plan->forwarded[i] != i) write(*targets[i], std::move(results[i]));
+    if (plan->forwarded.empty() || plan->forwarded[i] != i) write_result(*targets[i], std::move(results[i]));
   }
   run_if_eager();
   return true;
@@ -166,6 +177,7 @@ void record_mutation(const Operator& op, Stack& stack) {
   // The functional form returns the op's new tensors, then the new value of each argument that the op writes.
   Stack results;
   if (!inferring_shapes() || !schema.arguments().back().is_out()) {
+    uint64_t first_node = graph::next_sequence_number();
     results = functional_arguments(op, arguments);
     op.functional->redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::XLA), &results);
     size_t first = results.size() - op.written.size();
@@ -180,7 +192,8 @@ void record_mutation(const Operator& op, Stack& stack) {
                   " tensors to write to, but got ", targets.size());
       for (size_t j = 0; j < targets.size(); ++j) {
         if (!targets[j].isTensor() || !targets[j].toTensor().defined() || !values[j].toTensor().defined()) continue;
-        store(op, targets[j].toTensor(), values[j].toTensor(), schema.arguments()[op.written[i]].is_out(), arguments);
+        store(op, targets[j].toTensor(), values[j].toTensor(), schema.arguments()[op.written[i]].is_out(), arguments,
+              first_node);
       }
     }
   }

@@ -5,6 +5,7 @@
 
 #include "config/callbacks.h"
 #include "device/record/capture.h"
+#include "device/record/dry_run.h"
 #include "device/record/fallback.h"
 #include "device/record/shape_inference.h"
 #include "device/tensor/generator.h"
@@ -146,6 +147,16 @@ bool describe_results(OpPlan& plan, const Stack& returns) {
   return std::ranges::any_of(plan.results, &std::optional<Geometry>::has_value);
 }
 
+bool checks_only_numbers(const OpPlan& plan) {
+  std::vector<bool> checked = graph::checked_operands(plan);
+  for (size_t i = 0; i < plan.arguments.size(); ++i) {
+    const graph::Argument& argument = plan.arguments[i];
+    bool is_number = argument.kind == Kind::Number || plan.aten->prototype[i].isTensor();
+    if (is_number && !argument.operands.empty()) checked[argument.operands[0]] = false;
+  }
+  return std::ranges::count(checked, true) == 0;
+}
+
 bool lower(OpPlan& plan, const Operator& op) {
   try {
     graph::define_by_lowering(plan, *op.lowering);
@@ -154,6 +165,8 @@ bool lower(OpPlan& plan, const Operator& op) {
   } catch (const hlo::TypeError& error) {
     TORCH_CHECK(false, op.name, ": ", error.what());
   }
+  plan.checks_numbers = plan.checks && can_dry_run(op) && checks_only_numbers(plan);
+  if (plan.checks_numbers) plan.checks = plan.may_fail = false;
   // Accelerators leave products to libraries, which differ in the other dtypes that they have.
   bool doubtful = plan.has_products && !hlo::is_floating(plan.promoted) && runtime::device_type() != "CPU";
   return !doubtful || graph::can_compile(plan);
@@ -187,7 +200,7 @@ graph::Body capture_decomposition(OpPlan& plan, Arguments arguments, bool result
     }
     outputs.push_back(result);
   }
-  return capture.body(inputs, outputs);
+  return capture.body(inputs, outputs, capture.take_checks());
 }
 
 // Makes a decomposition the plan's definition, and returns its body.
@@ -246,6 +259,7 @@ std::shared_ptr<OpPlan> make_plan(const Operator& op, Arguments arguments, bool 
   if (std::ranges::count(decomposing, &op) != 0) throw Rejected();  // The outer call may yet find a definition.
   if (!known || !inferred.trusted || !can_fall_back_in_graph(op)) return finish(Action::GraphBreak);
   plan->definition = make_fallback_kernel(op);
+  plan->may_fail = true;
   return finish(Action::Record);
 }
 

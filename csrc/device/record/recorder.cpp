@@ -7,6 +7,7 @@
 #include "device/record/recomputation.h"
 #include "device/record/shape_inference.h"
 #include "device/tensor/generator.h"
+#include "graph/aten/clean_state.h"
 #include "graph/exec/executor.h"
 #include "graph/ir/kernel.h"
 
@@ -113,6 +114,18 @@ bool may_overflow(const OpPlan& plan, Arguments arguments) {
     if (size > limit || std::isnan(size)) return true;
   }
   return false;
+}
+
+// Has eager check the numbers, once for each choice of them.
+void check_numbers(const Operator& op, Arguments arguments) {
+  static auto& passed = *new Memo<bool>;
+  Key key;
+  add_call(key, op, arguments, true);
+  passed.get(key, [&] {
+    CleanState clean;
+    infer(op, arguments);
+    return std::make_shared<bool>(true);
+  });
 }
 
 graph::Arrays read_operands(const Operator& op, const OpPlan& plan, Arguments arguments) {
@@ -223,7 +236,7 @@ std::optional<std::pair<OpPlanPtr, graph::Arrays>> record_lowered(const Operator
   if (op.lowering == nullptr || in_backward_pass()) return std::nullopt;
   OpPlanPtr plan = find_plan(op, arguments, false);
   bool lowered = plan->action == Action::Record && plan->get<const lowering::Lowering*>() != nullptr;
-  if (!lowered || may_overflow(*plan, arguments)) return std::nullopt;
+  if (!lowered || plan->checks_numbers || may_overflow(*plan, arguments)) return std::nullopt;
   if (graph::should_launch_before(*plan)) graph::launch_pending("the limit on pending work");
   graph::Arrays operands = with_trailing_operands(op, *plan, arguments, read_operands(op, *plan, arguments));
   return std::pair(plan, graph::record(plan, std::move(operands)));
@@ -246,7 +259,7 @@ void record_call(const Operator& op, Stack& stack) {
   // What a custom kernel captured is for this call alone, and a program that keeps the plan must not keep that.
   std::optional<graph::Body> custom = plan->custom_kernel ? record_custom_kernel(op, plan, arguments) : std::nullopt;
   if (plan->action == Action::GraphBreak) return break_graph_and_run_on_cpu(op, stack);
-  if (may_overflow(*plan, arguments)) make_plan(op, arguments, false);
+  if (plan->checks_numbers || may_overflow(*plan, arguments)) check_numbers(op, arguments);
   if (plan->get<graph::KernelPtr>() != nullptr && kernels_for(*settings(), *plan).empty())
     report_fallback(op, arguments);
   if (graph::should_launch_before(*plan)) graph::launch_pending("the limit on pending work");

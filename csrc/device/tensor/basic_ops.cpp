@@ -4,6 +4,7 @@
 #include <ATen/native/Resize.h>
 #include <ATen/native/ResizeCommon.h>
 #include <ATen/ops/_reshape_alias_native.h>
+#include <ATen/ops/alias_native.h>
 #include <ATen/ops/as_strided_native.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/is_set_to_native.h>
@@ -17,6 +18,7 @@
 
 #include "device/tensor/storage.h"
 #include "device/tensor/transfer.h"
+#include "device/tensor/view_chains.h"
 
 namespace lazuli {
 namespace {
@@ -113,13 +115,25 @@ Tensor lazy_clone(const Tensor& self) { return self.clone(); }
 
 void record_stream(Tensor& /*self*/, at::Stream /*stream*/) {}
 
+// ATen's own kernel for a view.
+template <auto kKernel>
+struct ViewOp;
+template <typename... Arguments, Tensor (*kKernel)(const Tensor&, Arguments...)>
+struct ViewOp<kKernel> {
+  static Tensor call(const Tensor& self, Arguments... arguments) {
+    shorten_view_chain(self);
+    return kKernel(self, arguments...);
+  }
+};
+
 TORCH_LIBRARY_IMPL(aten, XLA, m) {
+  m.impl("alias", TORCH_FN(ViewOp<at::native::alias>::call));
   m.impl("empty.memory_format", TORCH_FN(empty));
   m.impl("empty_strided", TORCH_FN(empty_strided));
-  m.impl("as_strided", TORCH_FN(at::native::as_strided_tensorimpl));
-  m.impl("view", TORCH_FN(at::native::view));
-  m.impl("_reshape_alias", TORCH_FN(at::native::_reshape_alias));
-  m.impl("unfold", TORCH_FN(at::native::unfold));
+  m.impl("as_strided", TORCH_FN(ViewOp<at::native::as_strided_tensorimpl>::call));
+  m.impl("view", TORCH_FN(ViewOp<at::native::view>::call));
+  m.impl("_reshape_alias", TORCH_FN(ViewOp<at::native::_reshape_alias>::call));
+  m.impl("unfold", TORCH_FN(ViewOp<at::native::unfold>::call));
   m.impl("view_as_real", TORCH_FN(at::native::view_as_real));
   m.impl("view_as_complex", TORCH_FN(at::native::view_as_complex));
   m.impl("resize_", TORCH_FN(resize_));

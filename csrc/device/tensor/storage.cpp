@@ -2,6 +2,8 @@
 
 #include <ATen/EmptyTensor.h>
 
+#include <utility>
+
 #include "config/callbacks.h"
 #include "config/settings.h"
 #include "graph/aten/memo.h"
@@ -12,13 +14,9 @@ namespace lazuli {
 namespace {
 
 using graph::Signature;
+using graph::Storage;
 
-struct StorageState {
-  Content content;                                      // Guarded by the graph's state mutex.
-  uint64_t created_at = graph::next_sequence_number();  // A body may write only what was made inside it.
-};
-
-void delete_state(void* state) { delete static_cast<runtime::Recycled<StorageState>*>(state); }
+void delete_state(void* state) { std::shared_ptr<Storage> last = std::move(static_cast<Storage*>(state)->self); }
 
 // The data pointer is the state's address, which serves libraries that compare pointers to find shared storage.
 at::DataPtr make_state(Content content) {
@@ -26,7 +24,10 @@ at::DataPtr make_state(Content content) {
     callbacks().first_use();
     used = true;
   }
-  auto* state = new runtime::Recycled(StorageState{std::move(content)});
+  auto owner = runtime::make_recycled<Storage>();
+  Storage* state = owner.get();
+  state->content = std::move(content);
+  state->self = std::move(owner);
   return {state, state, delete_state, c10::Device(at::kXLA, 0)};
 }
 
@@ -34,20 +35,20 @@ struct StateAllocator final : c10::Allocator {
   at::DataPtr allocate(size_t /*bytes*/) override { return make_state({}); }
   void copy_data(void* destination, const void* source, size_t /*bytes*/) const override {
     std::lock_guard lock(graph::state_mutex());
-    static_cast<StorageState*>(destination)->content = static_cast<const StorageState*>(source)->content;
+    static_cast<Storage*>(destination)->content = static_cast<const Storage*>(source)->content;
   }
 };
 
 thread_local StorageObserver* current_observer = nullptr;
 
-StorageState& state_of(const c10::Storage& storage) {
+Storage& state_of(const c10::Storage& storage) {
   const at::DataPtr& pointer = storage.data_ptr();
   TORCH_CHECK(pointer.get_deleter() == delete_state,
               "expected a tensor with storage on the xla device, but its storage is on ", pointer.device());
-  return *static_cast<StorageState*>(pointer.get_context());
+  return *static_cast<Storage*>(pointer.get_context());
 }
 
-StorageState& state_of(const at::Tensor& tensor) {
+Storage& state_of(const at::Tensor& tensor) {
   if (current_observer != nullptr) current_observer->used(tensor);
   return state_of(tensor.storage());
 }
@@ -142,10 +143,60 @@ ArrayPtr record_strided(const at::Tensor& tensor, const Content& content, ArrayP
   });
 }
 
+ArrayPtr record_assignment(ArrayPtr old, ArrayPtr value, const hlo::Type& type) {
+  Key key;
+  add(key, type);
+  return record_instruction("aten::copy", key, {std::move(old), std::move(value)}, 0, [&](Signature& signature) {
+    signature.arguments = {{"self", graph::Argument::Kind::Tensor, {}, {0}},
+                           {"src", graph::Argument::Kind::Tensor, {}, {1}}};
+    signature.operands.assign(2, Geometry::contiguous(type));
+    signature.results = {Geometry::contiguous(type)};
+    signature.definition = lowering::find("lazuli::assign");
+  });
+}
+
 const hlo::Sharding* sharding_to_keep(const Content& content) {
   if (!settings()->spmd || !content.array || content.layout->type.rank() == 0) return nullptr;
   const hlo::Sharding* known = graph::known_sharding(content.array);
   return known == hlo::Sharding::manual() ? nullptr : known;
+}
+
+// `is_own` says whether the value's node may be marked as the write.
+void replace_elements(const at::Tensor& tensor, ArrayPtr value, KeepSharding keep, bool is_own) {
+  if (tensor.numel() == 0) return;
+  Storage& storage = state_of(tensor);
+  for (const graph::ScopePtr* scope : {&std::as_const(value->scope), &graph::ActiveScope::current()}) {
+    if (!*scope || (*scope)->writes == graph::Scope::Writes::Anything) continue;
+    TORCH_CHECK(storage.created_at > (*scope)->start, "the body of ", (*scope)->name,
+                " writes to an input, or to a tensor from outside it; it must return all that it changes");
+  }
+  Content content = content_of(tensor);
+  const hlo::Sharding* kept = keep == KeepSharding::Yes ? sharding_to_keep(content) : nullptr;
+  auto constrained = [&](ArrayPtr array) {
+    if (kept == nullptr) return array;
+    return graph::reshard(std::move(array), content.layout->type, {graph::Resharding::Kind::Constrain, kept});
+  };
+  bool undoable = graph::may_be_undone(storage, value);
+  auto replace_by = [&](ArrayPtr next) {
+    if (undoable && next != content.array) graph::mark_write(storage, content.array, next);
+    content.array = std::move(next);
+  };
+
+  bool same_layout = content.layout && has_layout(tensor, *content.layout);
+  if (!covers_storage(tensor) || (!same_layout && (kept != nullptr || (undoable && keep == KeepSharding::Yes)))) {
+    if (!content.layout) content.layout = layout_of_storage(tensor);
+    if (!content.array) content.array = zeros(content.layout->type);
+    replace_by(record_strided(tensor, content, std::move(value)));
+  } else if (!undoable || value == content.array || (is_own && graph::mark_write(storage, content.array, value)) ||
+             keep == KeepSharding::No) {
+    if (!same_layout) content.layout = std::make_shared<Geometry>(geometry_of(tensor));
+    content.array = std::move(value);
+  } else {
+    replace_by(record_assignment(content.array, constrained(std::move(value)), content.layout->type));
+  }
+  if (kept != nullptr) replace_by(constrained(content.array));
+  content.untyped = false;
+  set_content(tensor, std::move(content));
 }
 
 }  // namespace
@@ -158,7 +209,7 @@ void check_addressable(c10::IntArrayRef sizes, at::ScalarType type) {
   constexpr double kAddressSpace = 0x1p47;
   auto bytes = static_cast<double>(c10::elementSize(type));
   for (int64_t size : sizes) bytes *= static_cast<double>(size);
-  TORCH_CHECK_WITH(OutOfMemoryError, bytes <= kAddressSpace, "the xla device is out of memory: a tensor would need ",
+  TORCH_CHECK_WITH(OutOfMemoryError, bytes <= kAddressSpace, "the xla device is out of memory. A tensor would need ",
                    bytes, " bytes, more than a process can address");
 }
 
@@ -205,13 +256,13 @@ at::Tensor view_storage(c10::Storage storage, const Geometry& view, int64_t offs
 void observe_storages(StorageObserver* observer) { current_observer = observer; }
 
 Content stored_content(const c10::Storage& storage) {
-  StorageState& state = state_of(storage);
+  Storage& state = state_of(storage);
   std::lock_guard lock(graph::state_mutex());
   return state.content;
 }
 
 void set_content(const at::Tensor& tensor, Content content) {
-  StorageState& state = state_of(tensor);
+  Storage& state = state_of(tensor);
   std::lock_guard lock(graph::state_mutex());
   std::swap(state.content, content);
 }
@@ -271,28 +322,11 @@ ArrayPtr read(const at::Tensor& tensor) {
 ArrayPtr read_storage(const at::Tensor& tensor) { return stored_content(tensor).array; }
 
 void write(const at::Tensor& tensor, ArrayPtr value, KeepSharding keep) {
-  if (tensor.numel() == 0) return;
-  for (const graph::ScopePtr& scope : {value->scope, graph::ActiveScope::current()}) {
-    if (!scope || scope->writes == graph::Scope::Writes::Anything) continue;
-    TORCH_CHECK(state_of(tensor).created_at > scope->start, "the body of ", scope->name,
-                " writes to an input, or to a tensor from outside it; it must return all that it changes");
-  }
-  Content content = content_of(tensor);
-  const hlo::Sharding* kept = keep == KeepSharding::Yes ? sharding_to_keep(content) : nullptr;
-  if (covers_storage(tensor) && (kept == nullptr || has_layout(tensor, *content.layout))) {
-    if (!content.layout || !has_layout(tensor, *content.layout)) {
-      content.layout = std::make_shared<Geometry>(geometry_of(tensor));
-    }
-    content.array = std::move(value);
-  } else {
-    if (!content.layout) content.layout = layout_of_storage(tensor);
-    if (!content.array) content.array = zeros(content.layout->type);
-    content.array = record_strided(tensor, content, std::move(value));
-  }
-  if (kept != nullptr)
-    content.array = graph::reshard(content.array, content.layout->type, {graph::Resharding::Kind::Constrain, kept});
-  content.untyped = false;
-  set_content(tensor, std::move(content));
+  replace_elements(tensor, std::move(value), keep, keep == KeepSharding::No);
+}
+
+void write_result(const at::Tensor& tensor, ArrayPtr value) {
+  replace_elements(tensor, std::move(value), KeepSharding::Yes, true);
 }
 
 void write_untyped(const at::Tensor& bytes, const ArrayPtr& upload) {

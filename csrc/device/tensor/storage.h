@@ -1,21 +1,16 @@
-// An xla tensor is an ordinary strided tensor. Its storage points at a `StorageState`, which holds the storage's
+// An xla tensor is an ordinary strided tensor. Its storage points at a `graph::Storage`, which holds the storage's
 // current content as one lazy array, with the dense strides that it was written in. Views are ATen's own and record
 // nothing; reading one records a strided read, and writing through one replaces the storage's array.
 #pragma once
 
 #include "graph/aten/aten_call.h"
-#include "graph/ir/node.h"
+#include "graph/ir/writes.h"
 
 namespace lazuli {
 
 using graph::ArrayPtr;
+using graph::Content;
 using GeometryPtr = std::shared_ptr<const Geometry>;
-
-struct Content {
-  ArrayPtr array;        // Null until the first write.
-  GeometryPtr layout;    // Dense, and covers the storage. It may be null while `array` is.
-  bool untyped = false;  // Uploaded as bytes, and not yet used as anything else.
-};
 
 inline constexpr c10::DeviceIndex kDeviceCount = 1;
 /// Throws unless `device` names a device that exists.
@@ -68,6 +63,9 @@ ArrayPtr read_storage(const at::Tensor& tensor);
 enum class KeepSharding : uint8_t { No, Yes };
 /// `value` has the tensor's shape and dtype.
 void write(const at::Tensor& tensor, ArrayPtr value, KeepSharding keep = KeepSharding::Yes);
+/// The same for a result that was just recorded for this write, and that nothing else refers to. Its op can then reuse
+/// the old value's memory.
+void write_result(const at::Tensor& tensor, ArrayPtr value);
 /// Writes an upload to a vector of bytes, which a tensor of another dtype may then read.
 void write_untyped(const at::Tensor& bytes, const ArrayPtr& upload);
 /// Keeps as much of the storage's content as fits.

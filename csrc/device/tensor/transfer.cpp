@@ -109,7 +109,10 @@ void read_on_host(const at::Tensor& tensor, const std::function<void(const at::T
 ArrayPtr outside_any_scope(ArrayPtr array) {
   const graph::ScopePtr& scope = array->scope;
   if (!scope || !scope->open || scope->writes != graph::Scope::Writes::Anything) return array;
-  graph::Body body(*scope, {}, {&array, 1});
+  std::unique_lock lock(graph::state_mutex());
+  ArrayPtr value = graph::assigned_value(array);
+  lock.unlock();
+  graph::Body body(*scope, {}, {&value, 1});
   auto varies = [](const graph::Body::Input& input) { return input.array->scope || input.array->is_random_key; };
   if (std::ranges::any_of(body.inputs, varies)) return array;
   graph::ActiveScope outside(nullptr);

@@ -152,6 +152,10 @@ class Comparison {
     }
     compare_outputs(now_, earlier_, " is now kept, because a tensor still refers to it");
     compare_outputs(earlier_, now_, " is no longer kept, because no tensor refers to it");
+    if (earlier_.guards.size() != now_.guards.size()) {
+      add(changed("the number of writes that a failed check would stop", str(earlier_.guards.size()),
+                  str(now_.guards.size())));
+    }
     std::vector<Type> types = now_.input_types();
     for (size_t i = 0; i < types.size(); ++i) {
       const Graph::Input& input = now_.inputs[i];

@@ -13,7 +13,7 @@ class Emitter::CarriedChecks {
  public:
   CarriedChecks(Emitter& emitter, const Signature& signature) : flags_(emitter.flags_), first_(flags_.size()) {
     const Settings& settings = emitter.settings_;  // A kernel that emits may have checks of its own.
-    if (emitter.reports_checks() && (signature.checks || settings.verify_kernels || !settings.kernels.empty()))
+    if (emitter.reports_checks() && (signature.may_fail || settings.verify_kernels || !settings.kernels.empty()))
       none_failed = {hlo::constant(DType::I64, 0), hlo::constant(DType::I64, 0)};
   }
 

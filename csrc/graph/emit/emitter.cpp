@@ -5,6 +5,8 @@
 
 #include <utility>
 
+#include "graph/ir/updates.h"
+#include "graph/ir/writes.h"
 #include "lowering/lowering.h"
 
 namespace lazuli::graph {
@@ -111,6 +113,17 @@ Slots emit_strided(const Signature& signature, const Slots& operands, const lowe
   return {slot};
 }
 
+// Otherwise XLA could order the read after the update, and would copy the whole array for it.
+void read_before_updating(Slot& array, Slots& read) {
+  if (array.value.is_broadcast) return;
+  Values values{array.value};
+  std::ranges::copy_if(values_of(read), std::back_inserter(values), &Value::defined);
+  values = Function::current().emit("stablehlo.optimization_barrier", values, types_of(values));
+  auto next = values.begin();
+  array.value = *next++;
+  for (Slot& slot : read) slot = {slot.value.defined() ? *next++ : Value()};
+}
+
 }  // namespace
 
 Values values_of(const Slots& slots) { return hlo::map_vector(slots, &Slot::value); }
@@ -173,7 +186,9 @@ Slots Emitter::emit_graph(const Graph& graph, Slots inputs, const std::function<
     }
   }
   Slots results;
-  std::vector<int> chains;  // For each result, how many instructions XLA could fuse to make it.
+  LaterUpdates updates(graph);
+  std::vector<size_t> first_ops;  // For each instruction, how many ops the block had before it.
+  std::vector<int> chains;        // For each result, how many instructions XLA could fuse to make it.
   auto gather = [&](std::span<const int> ids) {
     return hlo::map_vector(ids, [&](int id) { return id < 0 ? inputs[~id] : results[id]; });
   };
@@ -182,11 +197,18 @@ Slots Emitter::emit_graph(const Graph& graph, Slots inputs, const std::function<
     const Signature& signature = *instruction.signature;
     bool reshards = signature.get<Resharding>() != nullptr;
     path_.back() = i;
+    if (path_.size() == 1) {
+      note_checks();
+      thread_ = instruction.thread;
+    }
+    hlo::Override guarding(guards_, graph.guards_of(i));
+    first_ops.push_back(Function::current().ops().size());
     Function::current().location = location_of(instruction);
     lowering::Offset offset = offset_of ? offset_of(i) : instruction.offset;
     Slots operands = gather(graph.operands_of(instruction));
     auto emit = [&](const Slots& slots) {
       if (reshards) return Slots{emit_resharding(signature, slots[0])};
+      if (is_assignment(signature)) return Slots{{.value = slots[1].value, .sharding = slots[1].sharding}};
       if (signature.get<View>() == nullptr)
         return emit_instruction(signature, slots,
                                 std::span(used).subspan(instruction.first_result, signature.results.size()));
@@ -197,7 +219,15 @@ Slots Emitter::emit_graph(const Graph& graph, Slots inputs, const std::function<
     bool manual = !reshards && std::ranges::any_of(operands, &Slot::is_manual);
     hlo::Override numbered(instruction_number_, number_instruction(instruction, operands, offset));
     Slots made = manual ? emit_manually(operands, emit) : emit(operands);
-    bool is_lowered = propagated_ == nullptr && signature.has_products && kernels_for(settings_, signature).empty();
+    // Writing back a view that was updated by index is one update, from the read of the view on.
+    bool writes_back = !guards_.empty() && i > 0 && updates.is_written_back(i - 1);
+    apply_guards(signature, operands, made,
+                 first_ops[writes_back ? graph.producer(graph.operands_of(graph.instructions[i - 1])[0]) : i]);
+    if (std::optional<int> id =
+            purpose_ == Purpose::Run && propagated_ == nullptr ? updates.array_read_by(i) : std::nullopt)
+      read_before_updating(*id < 0 ? inputs[~*id] : results[*id], made);
+    bool is_lowered = propagated_ == nullptr && guards_.empty() && signature.has_products &&
+                      kernels_for(settings_, signature).empty();
     for (size_t r = 0; r < made.size(); ++r) {
       made[r].value_number = instruction_number_ + r;
       made[r].producer = is_lowered ? &signature : nullptr;
@@ -253,9 +283,11 @@ Slots Emitter::emit_op(const Signature& signature, const Slots& operands, std::s
   if (!by_kernel && !is_composite(settings_, signature)) return emit_definition(signature, operands);
   if (!repeating_) ++interface.calls[{signature.composite, describe_types(signature), by_kernel}];
 
-  // Checks cannot leave a composite, so verifying the kernels inside one needs it inlined.
+  // Checks cannot leave a composite, so it is inlined to verify the kernels inside it, or to see one of them fail.
   bool verifying = purpose_ == Purpose::Run && settings_.verify_kernels;
-  if (!by_kernel && (verifying || purpose_ == Purpose::ExportInlined)) return emit_definition(signature, operands);
+  bool inlined = verifying || purpose_ == Purpose::ExportInlined || purpose_ == Purpose::Checks ||
+                 (purpose_ == Purpose::Run && !main.target.is_accelerator && calls_out(settings_, signature));
+  if (!by_kernel && inlined) return emit_definition(signature, operands);
   if (!by_kernel) results = emit_composite(signature, operands);
   if (reports_checks() && (signature.checks || verifying)) {
     hlo::Override repeating(repeating_, true);
@@ -272,7 +304,7 @@ Slots Emitter::emit_definition(const Signature& signature, const Slots& operands
   if (signature.get<ControlFlow>() != nullptr) return emit_control_flow(signature, operands);
   if (const auto* fallback = signature.get<KernelPtr>()) {
     if (purpose_ == Purpose::Run) return emit_kernel(**fallback, signature, operands).value();
-    TORCH_CHECK_NOT_IMPLEMENTED(purpose_ == Purpose::Print || purpose_ == Purpose::Probe, signature.op,
+    TORCH_CHECK_NOT_IMPLEMENTED(purpose_ != Purpose::Export && purpose_ != Purpose::ExportInlined, signature.op,
                                 " cannot be exported: it has no lowering, and runs only as a fallback to the CPU");
     return emit_named_call(signature.op, signature, operands);
   }
@@ -282,13 +314,11 @@ Slots Emitter::emit_definition(const Signature& signature, const Slots& operands
   Slots results;
   for (Value& value : lowering::run(*lowering, call)) results.push_back({std::move(value)});
   if (!call.replicas.empty()) interface.placement.replicas = call.replicas;
-  if (!reports_checks()) return results;
+  if (!reports_checks() || signature.checks_numbers) return results;
   for (const lowering::Check& check : call.checks) {
     using Kind = Interface::Check::Kind;
-    interface.checks.push_back(
-        {path_[0], signature.op + ": " + check.message, check.is_index_error ? Kind::Index : Kind::Other});
-    flags_.push_back(convert(check.failed, DType::I64));
-    flags_.push_back(check.offending_value);
+    add_check({signature.op + ": " + check.message, check.is_index_error ? Kind::Index : Kind::Other}, check.failed,
+              check.offending_value);
   }
   return results;
 }
@@ -326,11 +356,6 @@ Slots Emitter::emit_composite(const Signature& signature, const Slots& operands)
                                attributes_of(signature, operands), "}, decomposition = ", symbol,
                                ", version = ", signature.version, " : i32");
   return spread(signature, Function::current().emit("stablehlo.composite", passed, types, attributes));
-}
-
-std::optional<Value> Emitter::check_flags() const {
-  if (flags_.empty()) return std::nullopt;
-  return reshape(stack(flags_, 0), {std::ssize(flags_) / 2, 2});
 }
 
 }  // namespace lazuli::graph

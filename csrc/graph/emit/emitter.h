@@ -25,6 +25,8 @@ struct Slot {
   const Signature* producer = nullptr;
   /// Equal for values that the same ops compute from the same inputs; 0 until the emitter has assigned one.
   uint64_t value_number = 0;
+  /// A kernel has written it in place, and leaves it as it was after a failed check.
+  bool is_guarded = false;
 
   bool is_manual() const { return sharding == hlo::Sharding::manual(); }
 };
@@ -52,6 +54,10 @@ class Emitter {
                    const std::function<lowering::Offset(size_t instruction)>& offset_of = {});
   /// The result that reports the checks, if there are any.
   std::optional<hlo::Value> check_flags() const;
+  /// Counts the checks of an earlier run, given whether they passed, as the first ones of the graph.
+  void follow(const hlo::Value& passed);
+  /// Whether all the checks so far of the current instruction's thread have passed. Undefined if there are none.
+  hlo::Value passed();
   /// Ends `main`, and hands the module over.
   hlo::Module finish(const hlo::Values& results, std::vector<std::string> result_attributes = {});
 
@@ -71,7 +77,16 @@ class Emitter {
   Slots emit_definition(const Signature& signature, const Slots& operands);
   Slots emit_composite(const Signature& signature, const Slots& operands);
   std::string_view precision_of(const Signature& signature) const;
-  bool reports_checks() const { return purpose_ == Purpose::Run && !in_composite_; }
+  bool reports_checks() const { return (purpose_ == Purpose::Run || purpose_ == Purpose::Checks) && !in_composite_; }
+
+  // In guards.cpp.
+  struct Passed {
+    hlo::Value value;
+    bool is_stored = false;
+  };
+  void add_check(Interface::Check check, const hlo::Value& failed, const hlo::Value& offending_value);
+  void note_checks();
+  void apply_guards(const Signature& signature, const Slots& operands, Slots& results, size_t earlier_ops);
 
   // In kernel_call.cpp.
   std::optional<Slots> emit_kernel(const Kernel& kernel, const Signature& signature, const Slots& operands);
@@ -106,6 +121,10 @@ class Emitter {
   bool in_region_ = false;     // In a branch or a loop, whose values no probe can return.
   bool repeating_ = false;
   hlo::Values flags_;
+  size_t noted_flags_ = 0;
+  std::map<int, Passed> passed_;  // By thread, for the flags that have been noted.
+  int thread_ = 0;                // These two are of the instruction that is being emitted.
+  std::span<const Graph::Guard> guards_;
   std::map<std::string, size_t> sites_;
   std::map<std::string, uint64_t> value_numbers_;
   uint64_t next_value_number_ = 1;

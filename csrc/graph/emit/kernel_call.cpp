@@ -128,11 +128,28 @@ Slots Emitter::emit_replacement(const Kernel& kernel, const Signature& signature
     call.byte_offsets.push_back(in_place ? origin->offset * byte_size(wanted.type.dtype) : 0);
     identity += str(hlo::list(wanted.strides), call.byte_offsets.back());
   }
-  auto [site, added] = sites_.try_emplace(identity, interface.host_calls.size());
+  // A call on shards can neither see the checks nor add to them, and an accelerator's operands are not the host's.
+  bool sees_checks = propagated_ == nullptr && !main.target.is_accelerator && !repeating_;
+  auto is_in_place = [&](const Graph::Guard& guard) {
+    return std::ranges::count(replacement.overwrites, std::pair<size_t, size_t>(guard.result, guard.operand)) != 0;
+  };
+  Value ok = sees_checks && !guards_.empty() && std::ranges::all_of(guards_, is_in_place) ? passed() : Value();
+  bool is_guarded = call.is_guarded = ok.defined();
+  bool is_checked = call.is_checked = sees_checks && replacement.may_throw && reports_checks();
+  if (is_guarded) buffers.push_back(ok);
+  if (is_checked) replacement.results.emplace_back(Geometry::contiguous({DType::Bool, {}}));
+
+  auto [site, added] = sites_.try_emplace(str(identity, is_guarded, is_checked), interface.host_calls.size());
   if (added) interface.host_calls.push_back(std::move(call));
   interface.host_calls[site->second].instructions.push_back(path_[0]);
-  return emit_custom_call(std::string(runtime::kHostCallTarget), str("site = ", site->second, " : i64"), buffers,
-                          replacement.results, replacement.overwrites);
+  Slots results = emit_custom_call(std::string(runtime::kHostCallTarget), str("site = ", site->second, " : i64"),
+                                   buffers, replacement.results, replacement.overwrites);
+  for (Slot& result : results) result.is_guarded = is_guarded;
+  if (is_checked) {
+    add_check({"", Interface::Check::Kind::HostCall}, results.back().value, hlo::constant(DType::I64, 0));
+    results.pop_back();
+  }
+  return results;
 }
 
 Verification::Verification(const Signature& signature, size_t result)
@@ -145,7 +162,7 @@ Verification::Verification(const Signature& signature, size_t result)
   std::string message = str("the kernel for ", signature.composite, describe_types(signature), " differs from its ",
                             "decomposition in result ", result, ": the largest error is {}, more than ", tolerance,
                             " of the largest element");
-  check = {0, message, Interface::Check::Kind::Mismatch};
+  check = {message, Interface::Check::Kind::Mismatch};
 }
 
 void Emitter::verify(const Signature& signature, size_t index, const Value& actual, const Value& expected) {
@@ -158,10 +175,8 @@ void Emitter::verify(const Signature& signature, size_t index, const Value& actu
   Value error = amax(where(is_nan(difference), hlo::highest(DType::F64), difference), all);
   Value scale = amax(where(is_finite(b), abs(b), 0), all);
   auto [allowed, check] = Verification(signature, index);
-  check.instruction = path_[0];
-  interface.checks.push_back(check);
-  flags_.push_back(convert(error > allowed * (scale + allowed), DType::I64));
-  flags_.push_back(convert(bitcast(convert(error, DType::F32), DType::I32), DType::I64));
+  add_check(check, error > allowed * (scale + allowed),
+            convert(bitcast(convert(error, DType::F32), DType::I32), DType::I64));
 }
 
 }  // namespace lazuli::graph

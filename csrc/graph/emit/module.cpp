@@ -102,6 +102,10 @@ Slots emit_main(Emitter& emitter, const Graph& graph, const std::vector<bool>& d
     if (graph.inputs[i].kind != Graph::Input::Kind::Array) inputs[i].value = scalars.next(types[i].dtype);
     if (graph.inputs[i].constant) inputs[i] = as_constant(*graph.inputs[i].constant);
   }
+  if (graph.follows_checks) {
+    emitter.follow(
+        emitter.main.add_argument({DType::Bool, {}}, partitioned ? sharding_attribute(Sharding::unmarked(), 0) : ""));
+  }
   auto offset_of = [&](size_t instruction) -> lowering::Offset {
     if (dynamic_offsets[instruction]) return scalars.next(DType::I64);
     return graph.instructions[instruction].offset;
@@ -146,6 +150,19 @@ Propagated propagate(const Graph& graph, const std::vector<bool>& dynamic_offset
   return propagated;
 }
 
+Slots portable_inputs(Emitter& emitter, const Graph& graph, std::span<const ArrayPtr> arrays,
+                      const std::vector<Type>& types, bool with_shardings) {
+  Slots inputs;
+  for (size_t i = 0; i < types.size(); ++i) {
+    bool is_constant = graph.inputs[i].kind == Graph::Input::Kind::Number;
+    std::string sharding = with_shardings ? graph.inputs[i].sharding->hlo() : "";
+    if (!sharding.empty()) sharding = "mhlo.sharding = " + hlo::quote(sharding);
+    inputs.push_back(is_constant ? as_constant(*arrays[i]->number)
+                                 : Slot{emitter.main.add_argument(types[i], sharding)});
+  }
+  return inputs;
+}
+
 bool same_placement(const Sharding* a, const Sharding* b) { return a == b || (!a->is_split() && !b->is_split()); }
 
 }  // namespace
@@ -160,12 +177,13 @@ std::exception_ptr Interface::Check::error(int64_t offending_value) const {
   return std::make_exception_ptr(c10::Error(here, text));
 }
 
-std::vector<Failure> Interface::failed_checks(const runtime::Buffer& last_result) const {
+std::vector<Failure> Interface::failed_checks(const runtime::Buffer& result) const {
   std::vector<int64_t> flags(2 * checks.size());
-  checks.empty() ? runtime::wait(last_result) : runtime::download(last_result, flags.data());
+  checks.empty() ? runtime::wait(result) : runtime::download(result, flags.data());
   std::vector<Failure> failures;
   for (size_t i = 0; i < checks.size(); ++i) {
-    if (flags[2 * i] != 0) failures.push_back({checks[i].error(flags[2 * i + 1]), {checks[i].instruction}});
+    if (flags[2 * i] != 0 && checks[i].kind != Check::Kind::HostCall)
+      failures.push_back({checks[i].error(flags[2 * i + 1]), {checks[i].instruction}});
   }
   return failures;
 }
@@ -190,9 +208,14 @@ Module emit_to_run(const Graph& graph, const std::vector<bool>& dynamic_offsets,
       output.reset();
   }
   hlo::Values results = values_of(emit_main(emitter, graph, dynamic_offsets, aliased_outputs, partitioned));
-  std::optional<Value> flags = emitter.check_flags();
-  if (flags || emitter.main.target.is_accelerator) results.push_back(flags ? *flags : hlo::constant(DType::I32, 0));
+  if (std::optional<Value> flags = emitter.check_flags()) results.push_back(*flags);
+  if (emitter.main.target.is_accelerator) {
+    Value passed = emitter.passed();
+    results.push_back(passed.defined() ? passed : hlo::constant(DType::Bool, true));
+  }
+  if (results.empty()) results.push_back(hlo::constant(DType::Bool, true));
   emitter.interface.results = types_of(results);
+  emitter.interface.checks_position = std::min(graph.outputs.size(), results.size() - 1);
   for (size_t i : channels_last) results[i] = transpose(results[i], hlo::channels_last_order(results[i].rank()));
 
   std::vector<std::string> attributes;
@@ -211,15 +234,19 @@ std::string emit_portable(const Graph& graph, std::span<const ArrayPtr> arrays, 
                           Purpose purpose) {
   std::shared_ptr<const Settings> current = settings();
   Emitter emitter(*current, purpose);
-  Slots inputs;
-  for (size_t i = 0; i < types.size(); ++i) {
-    bool is_constant = graph.inputs[i].kind == Graph::Input::Kind::Number;
-    std::string sharding = purpose == Purpose::Print ? graph.inputs[i].sharding->hlo() : "";
-    if (!sharding.empty()) sharding = "mhlo.sharding = " + hlo::quote(sharding);
-    inputs.push_back(is_constant ? as_constant(*arrays[i]->number)
-                                 : Slot{emitter.main.add_argument(types[i], sharding)});
-  }
+  Slots inputs = portable_inputs(emitter, graph, arrays, types, purpose == Purpose::Print);
   return emitter.finish(values_of(emitter.emit_graph(graph, inputs))).text();
+}
+
+std::pair<std::string, std::vector<Interface::Check>> emit_checks(const Graph& graph, std::span<const ArrayPtr> arrays,
+                                                                  const std::vector<Type>& types) {
+  std::shared_ptr<const Settings> current = settings();
+  Emitter emitter(*current, Purpose::Checks);
+  emitter.emit_graph(graph, portable_inputs(emitter, graph, arrays, types, false));
+  std::optional<Value> flags = emitter.check_flags();
+  if (!flags) return {};
+  Value narrow = convert(clamp(*flags, INT32_MIN, INT32_MAX), DType::I32);
+  return {emitter.finish({narrow}).text(), std::move(emitter.interface.checks)};
 }
 
 }  // namespace lazuli::graph

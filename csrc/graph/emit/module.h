@@ -14,17 +14,19 @@ namespace lazuli::graph {
 inline constexpr std::array kNumberDTypes{DType::Bool, DType::I64, DType::F32, DType::F64, DType::C64, DType::C128};
 
 /// An op that only falls back is printed as a custom call of its name, and cannot be exported. A probe module is never
-/// run: Shardy propagates shardings through it, to tell how each kernel's operands will be sharded.
-enum class Purpose : uint8_t { Run, Probe, Print, Export, ExportInlined };
+/// run: Shardy propagates shardings through it, to tell how each kernel's operands will be sharded. An export has a
+/// second module, of just its checks.
+enum class Purpose : uint8_t { Run, Probe, Print, Export, ExportInlined, Checks };
 
 /// What the executor must know about a module.
 struct Interface {
   struct Check {
-    /// For Mismatch, a kernel that fails verification, the offending value is a float's bits.
-    enum class Kind : uint8_t { Index, Mismatch, Other };
-    size_t instruction;
+    /// For Mismatch, a kernel that fails verification, the offending value is a float's bits. A host call that
+    /// throws reports its own error.
+    enum class Kind : uint8_t { Index, Mismatch, HostCall, Other };
     std::string message;
     Kind kind;
+    size_t instruction = 0;
 
     std::exception_ptr error(int64_t offending_value) const;
   };
@@ -34,15 +36,22 @@ struct Interface {
     HostFunction function;
     /// For the profiler.
     std::string name;
+    /// It has one more operand, a bool, and does nothing unless that is true.
+    bool is_guarded = false;
+    /// It has one more result, a bool, which says whether it has thrown.
+    bool is_checked = false;
   };
 
-  /// Waits for a run, given its last result.
-  std::vector<Failure> failed_checks(const runtime::Buffer& last_result) const;
+  /// Waits for a run, given its result at `checks_position`.
+  std::vector<Failure> failed_checks(const runtime::Buffer& result) const;
 
-  /// The graph's outputs, then any checks as int64[checks, 2]: whether each failed, and the offending value. Without
-  /// checks, an accelerator's program ends in a scalar to wait for, since the next run may be donated any output.
+  /// The graph's outputs, then any checks as int64[checks, 2]: whether each failed, and the offending value. An
+  /// accelerator's program ends in whether all have passed, for the next run. That may be donated any output, so
+  /// this is also what to wait for.
   std::vector<Type> results;
   std::vector<Check> checks;
+  /// That of the last result, if there are no checks.
+  size_t checks_position = 0;
   /// By the `site` attribute.
   std::vector<HostCall> host_calls;
   /// Positions among the arguments.
@@ -67,7 +76,8 @@ struct Module {
   Interface interface;
 };
 
-/// The arguments are the array inputs, then a vector of numbers for each dtype. The dynamic offsets end the int64 one.
+/// The arguments are the array inputs, then a vector of numbers for each dtype, then for `Graph::follows_checks` a
+/// bool. The dynamic offsets end the int64 vector.
 Module emit_to_run(const Graph& graph, const std::vector<bool>& dynamic_offsets, const Settings& settings,
                    bool partitioned);
 
@@ -75,5 +85,8 @@ Module emit_to_run(const Graph& graph, const std::vector<bool>& dynamic_offsets,
 /// arguments are the inputs that are not numbers, in order.
 std::string emit_portable(const Graph& graph, std::span<const ArrayPtr> inputs, const std::vector<Type>& input_types,
                           Purpose purpose);
+/// A module with the same arguments, whose one result is the graph's checks, in 32 bits. Its text, and those checks.
+std::pair<std::string, std::vector<Interface::Check>> emit_checks(const Graph& graph, std::span<const ArrayPtr> inputs,
+                                                                  const std::vector<Type>& input_types);
 
 }  // namespace lazuli::graph

@@ -3,6 +3,8 @@
 #include <cmath>
 
 #include "graph/interpreter/method.h"
+#include "graph/ir/updates.h"
+#include "graph/ir/writes.h"
 
 namespace lazuli::graph {
 namespace {
@@ -26,15 +28,28 @@ double runs_of_each_body(const Signature& signature) {
   return flow->kind == ControlFlow::Kind::Scan ? static_cast<double>(flow->length) : kGuessedIterations;
 }
 
+// For an update that the interpreter makes in place. XLA's CPU compiler widens all of an array in bfloat16 or float8
+// and narrows it again, and copies a slice out of its storage to update it by index.
+int64_t bytes_copied_by_xla(const Graph& graph, const Graph::Instruction& instruction) {
+  const Signature& signature = *instruction.signature;
+  if (!updates_a_small_part(signature)) return 0;
+  const Type& type = signature.operands[0].type;
+  bool is_widened = hlo::is_low_precision(type.dtype) && type.dtype != DType::F16;
+  size_t position = &instruction - graph.instructions.data();
+  bool is_taken_out = LaterUpdates(graph).is_written_back(position) &&
+                      graph.instructions[position + 1].signature->operands[0].type.numel() > type.numel();
+  return is_widened || is_taken_out ? 2 * type.bytes() : 0;
+}
+
 }  // namespace
 
 Estimate::Estimate(const Graph& graph, const std::shared_ptr<const Settings>& settings)
     : compile_seconds(kCompilePerGraph),
       seconds_saved_per_run(-kLaunchPerGraph - kLaunchPerOutput * static_cast<double>(graph.outputs.size())) {
-  peak_bytes = add(graph, settings);
+  peak_bytes = add(graph, settings, true);
 }
 
-int64_t Estimate::add(const Graph& graph, const std::shared_ptr<const Settings>& settings) {
+int64_t Estimate::add(const Graph& graph, const std::shared_ptr<const Settings>& settings, bool is_outermost) {
   std::vector<int> uses(graph.result_count);
   for (const auto* ids : {&graph.operands, &graph.outputs}) {
     for (int id : *ids) {
@@ -48,6 +63,7 @@ int64_t Estimate::add(const Graph& graph, const std::shared_ptr<const Settings>&
   for (const Graph::Instruction& instruction : graph.instructions) {
     const Signature& signature = *instruction.signature;
     std::span<const int> operands = graph.operands_of(instruction);
+    seconds_saved_per_run -= kMemoryPerByte * static_cast<double>(bytes_copied_by_xla(graph, instruction));
     compile_seconds += kCompilePerOperand * static_cast<double>(operands.size());
     // The peak must not refuse a graph that would fit, so it supposes that results reuse what their op frees.
     for (size_t i = 0; i < operands.size(); ++i) {
@@ -76,13 +92,20 @@ int64_t Estimate::add(const Graph& graph, const std::shared_ptr<const Settings>&
       parallel = parallel || signature.results[i]->type.numel() > kElementsPerThread;
     }
     peak = std::max(peak, live += bytes);
+    if (is_outermost) peaks_.try_emplace(peak, &instruction - graph.instructions.data());
     if (!signature.bodies().empty() || !method->kernels.empty()) continue;  // A kernel is the same in both tiers.
     compile_seconds += kCompilePerOp;
-    bool fuses = method->aten == nullptr || method->aten->is_elementwise();
+    bool fuses = method->aten != nullptr ? method->aten->is_elementwise()
+                                         : signature.get<View>() == nullptr && !is_assignment(signature);
     if (method->interpreter_kernel != nullptr) continue;  // It costs about what one of XLA's loops does.
     seconds_saved_per_run += kDispatchPerOp + (fuses ? kMemoryPerByte * static_cast<double>(bytes) : 0);
   }
   return peak;
+}
+
+size_t Estimate::first_to_reach(double share) const {
+  auto first = peaks_.lower_bound(static_cast<int64_t>(share * static_cast<double>(peak_bytes)));
+  return first == peaks_.end() ? 0 : first->second;
 }
 
 std::optional<int64_t> Estimate::runs_to_repay() const {

@@ -2,6 +2,8 @@
 // program changes tier at the same step in every run, and a seed always gives the same bits.
 #pragma once
 
+#include <map>
+
 #include "config/settings.h"
 #include "graph/ir/graph.h"
 
@@ -13,6 +15,9 @@ struct Estimate {
 
   /// After how many interpreted runs a compile would have paid for itself. Nothing if it never would.
   std::optional<int64_t> runs_to_repay() const;
+
+  /// The first instruction at which the interpreter would hold this share of its peak.
+  size_t first_to_reach(double share) const;
 
   double compile_seconds, seconds_saved_per_run;
   /// The most that the interpreter allocates beyond the inputs.
@@ -26,7 +31,10 @@ struct Estimate {
 
  private:
   /// Returns the peak.
-  int64_t add(const Graph& graph, const std::shared_ptr<const Settings>& settings);
+  int64_t add(const Graph& graph, const std::shared_ptr<const Settings>& settings, bool is_outermost = false);
+
+  /// Each peak so far, and the instruction that sets it.
+  std::map<int64_t, size_t> peaks_;
 };
 
 }  // namespace lazuli::graph

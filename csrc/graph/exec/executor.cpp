@@ -3,14 +3,18 @@
 #include <c10/util/Exception.h>
 
 #include <algorithm>
+#include <set>
 
 #include "config/callbacks.h"
 #include "graph/aten/aten_call.h"
+#include "graph/aten/clean_state.h"
 #include "graph/diagnostics/metrics.h"
 #include "graph/exec/failures.h"
 #include "graph/exec/policy.h"
 #include "graph/exec/run_queue.h"
 #include "graph/exec/small_ops.h"
+#include "graph/ir/updates.h"
+#include "graph/ir/writes.h"
 #include "runtime/cpu/host_call.h"
 
 namespace lazuli::graph {
@@ -57,60 +61,117 @@ std::vector<NodePtr> nodes_of(std::span<const ArrayPtr> arrays) {
   return nodes;
 }
 
-Trace trace_of(std::vector<NodePtr> roots) {
-  std::lock_guard lock(state_mutex());
-  return trace_to_run(std::move(roots));
+// Takes the state's lock, and then gets its roots.
+Trace trace_of(const auto& roots) {
+  std::unique_lock lock(state_mutex());
+  Trace trace = trace_to_run(roots());
+  lock.unlock();
+  guard_writes(trace);
+  return trace;
 }
 
-// Other threads may launch during the compile. If they run a part of the trace, it becomes the rest.
+// Adds the pending checks that were recorded before this sequence number.
+std::vector<NodePtr> with_checks(std::vector<NodePtr> nodes, uint64_t before = UINT64_MAX) {
+  const std::vector<NodePtr>& checks = pending_checks();
+  nodes.insert(nodes.end(), checks.begin(), std::ranges::lower_bound(checks, before, {}, &Node::sequence));
+  return nodes;
+}
+
+// After a wait, in which other threads may have run a part of the trace or lost its inputs, it becomes the rest.
+void refresh(Trace& trace) {
+  std::vector<NodePtr> roots = nodes_of(trace.outputs);
+  std::ranges::copy_if(trace.checks, std::back_inserter(roots), &Node::awaits_check);
+  auto is_lost = [](const ArrayPtr& input) { return input->poison != nullptr; };
+  if (roots.size() == trace.outputs.size() + trace.checks.size() && std::ranges::none_of(trace.inputs, is_lost)) return;
+  trace = {};
+  trace = trace_of([&] { return std::move(roots); });
+}
+
 void await_compilation(Compilation& compilation, Trace& trace, std::string_view cause) {
   // Collectives must start in the order in which all processes have recorded them.
   if (!compilation.communicates()) LaunchLock::released_during([&] { compilation.wait(); });
   finish_compilation(compilation, trace, cause);
   make_room_for_a_run();
-  std::vector<NodePtr> still_pending = nodes_of(trace.outputs);
-  auto is_lost = [](const ArrayPtr& input) { return input->poison != nullptr; };
-  if (still_pending.size() == trace.outputs.size() && std::ranges::none_of(trace.inputs, is_lost)) return;
-  trace = {};
-  trace = trace_of(std::move(still_pending));
+  refresh(trace);
+}
+
+// The way to run the trace, which may have become empty.
+Choice prepare(Trace& trace, std::string_view cause) {
+  if (!trace.is_empty() && settings()->watch_runs) callbacks().before_run(trace.graph, cause);
+  for (bool cached = true;; cached = false) {
+    if (finish_runs_that_could_stop(trace)) refresh(trace);
+    if (trace.is_empty()) return {};
+    Choice choice = choose_tier(trace, cause);
+    if (choice.program && cached) count("CachedCompile");
+    if (!choice.compilation) return choice;
+    await_compilation(*choice.compilation, trace, cause);
+  }
 }
 
 void run_trace(Trace trace, std::string_view cause) {
-  if (!trace.outputs.empty() && settings()->watch_runs) callbacks().before_run(trace.graph, cause);
-  for (bool cached = true; !trace.outputs.empty(); cached = false) {
-    Choice choice = choose_tier(trace, cause);
-    if (choice.compilation) {
-      await_compilation(*choice.compilation, trace, cause);
-    } else if (choice.program) {
-      if (cached) count("CachedCompile");
-      return start_run(trace, std::move(choice.program));
-    } else {
-      Timer timer(execution_metric(), "xla::interpret");
-      count("InterpretedRuns");
-      return run_interpreted(trace);
-    }
+  Choice choice;
+  try {
+    choice = prepare(trace, cause);
+  } catch (const TooLarge& refusal) {
+    fail_before_running(*trace.nodes[refusal.instruction], refusal.error);
+  } catch (const std::exception& error) {
+    // They would bring what cannot be run into every later launch.
+    if (std::lock_guard lock(state_mutex()); !is_interruption(error)) settle_checks(trace.checks);
+    throw;
   }
+  if (choice.program) return start_run(trace, std::move(choice.program));
+  if (trace.is_empty()) return;
+  Timer timer(execution_metric(), "xla::interpret");
+  count("InterpretedRuns");
+  run_interpreted(trace);
+}
+
+// The pending reads of a small part of an array that the trace updates. Left behind, they would keep it from being
+// updated in place.
+std::vector<NodePtr> reads_left_behind(const Trace& trace) {
+  std::set<const LazyArray*> updated;
+  for (const Graph::Instruction& instruction : trace.graph.instructions) {
+    int id = updates_a_small_part(*instruction.signature) ? trace.graph.operands_of(instruction)[0] : 0;
+    if (id < 0 && !trace.graph.inputs[~id].donatable) updated.insert(trace.inputs[~id].get());
+  }
+  if (updated.empty()) return {};
+  std::lock_guard lock(state_mutex());
+  std::vector<NodePtr> reads = peek_pending();
+  std::erase_if(reads, [&](const NodePtr& node) {
+    return !reads_a_small_part(*node->signature) || !updated.contains(node->operands[0].get());
+  });
+  return reads;
 }
 
 void run_nodes(std::vector<NodePtr> roots, std::string_view cause) {
   make_room_for_a_run();
-  run_trace(trace_of(std::move(roots)), cause);
+  uint64_t newest = std::ranges::max(roots, {}, &Node::sequence)->sequence;
+  Trace trace = trace_of([&] { return with_checks(roots, newest); });
+  if (std::vector<NodePtr> reads = reads_left_behind(trace); !reads.empty()) {
+    trace = {};
+    roots.insert(roots.end(), reads.begin(), reads.end());
+    trace = trace_of([&] { return with_checks(roots, newest); });
+  }
+  roots.clear();
+  run_trace(std::move(trace), cause);
 }
 
 // Returns the ops that the arrays need and that are not small.
 std::vector<NodePtr> interpret_small_ops(std::span<const ArrayPtr> arrays) {
   std::shared_ptr<const Settings> current = settings();
   std::unique_lock lock(state_mutex());
-  auto [small, large] = split_by_size(arrays, *current);
+  NeededNodes needed = split_by_size(arrays, *current);
   lock.unlock();
-  if (small.empty()) return large;
-  for (const NodePtr& node : small) finish_runs_of(node->operands);
-  Trace trace = trace_of(std::move(small));
+  if (needed.small_and_ready.empty()) return needed.large;
+  for (const NodePtr& node : needed.small_and_ready) finish_runs_of(node->operands);
+  Trace trace = trace_of([&] { return std::move(needed.small_and_ready); });
+  trace.graph.follows_checks = false;
+  if (finish_runs_that_could_stop(trace)) refresh(trace);
   for (Graph::Input& input : trace.graph.inputs) input.donatable = false;  // A run in the queue may be reading it.
   runtime::start();
   count("SmallOpsOnHost", std::ssize(trace.graph.instructions));
   run_interpreted(trace);
-  return large;
+  return needed.large;
 }
 
 void run_for(std::span<const ArrayPtr> arrays, std::string_view cause) {
@@ -142,19 +203,16 @@ void launch_pending(std::string_view cause) {
   if (!anything_pending()) return;
   LaunchLock launch_lock;
   make_room_for_a_run();
-  std::unique_lock lock(state_mutex());
-  Trace trace = trace_to_run(take_pending());
-  lock.unlock();
-  run_trace(std::move(trace), cause);
+  run_trace(trace_of([] { return with_checks(take_pending()); }), cause);
+  std::lock_guard lock(state_mutex());
+  forget_handed_over();
 }
 
 std::shared_ptr<const Program> compile_pending() {
   LaunchLock launch_lock;
   finish_all_runs();
-  std::unique_lock lock(state_mutex());
-  Trace trace = trace_to_run(peek_pending());
-  lock.unlock();
-  if (trace.outputs.empty()) return nullptr;
+  Trace trace = trace_of([] { return with_checks(peek_pending()); });
+  if (trace.is_empty()) return nullptr;
   runtime::start();
   if (auto program = find_program(cache_key(trace.graph), trace.graph, *settings())) return program;
   Compilation compilation(trace.graph, {}, {"its program was asked for"});

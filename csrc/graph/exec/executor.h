@@ -1,6 +1,7 @@
 // Runs pending work, interpreted or compiled. Recording overlaps the compiled runs in the queue: a launch waits only
 // for room there, and a host read only for the runs that it depends on. Both raise the errors of this thread's ops that
-// are known by then. The outputs that depend on a failed op are poisoned, and raise with the cause when read.
+// are known by then. The outputs that depend on a failed op are poisoned, and raise with the cause when read. The
+// writes after it are taken back, as graph/ir/writes.h describes.
 #pragma once
 
 #include <span>
@@ -15,10 +16,11 @@ namespace lazuli::graph {
 
 struct Program;
 
-/// Launches all that is pending. If that cannot be compiled or would not fit, it throws, and leaves the nodes to be
-/// run by whoever reads them. `cause` completes the sentence "the graph was run by ...".
+/// Launches all that is pending. If that cannot be compiled, it throws, and leaves the nodes to be run by whoever reads
+/// them. If it would not fit, the op at which it outgrows the memory fails, and the nodes before it are left so.
+/// `cause` completes the sentence "the graph was run by ...".
 void launch_pending(std::string_view cause);
-/// Launches what these arrays need, which the host is about to read.
+/// Launches what these arrays need, which the host is about to read, and the checks that were recorded before that.
 void launch(std::span<const ArrayPtr> arrays, std::string_view cause);
 /// Compiles what `launch_pending` would run, and leaves it pending. Null if there is nothing.
 std::shared_ptr<const Program> compile_pending();

@@ -71,10 +71,21 @@ bool fits(int64_t bytes) {
   return (bytes < kAlwaysFits && !runtime::address_space_left()) || bytes <= runtime::available_memory();
 }
 
-void refuse_unless_it_fits(int64_t bytes) {
-  TORCH_CHECK_WITH(OutOfMemoryError, fits(bytes), "the xla device is out of memory: a graph needs ", bytes >> 20,
-                   " MiB, and ", runtime::available_memory() >> 20,
-                   " MiB are available. It was not run, and no tensor was lost");
+// The interpreter's need, scaled to the real one, says which op is the first that does not fit. Libraries that retry
+// with a smaller batch look for the end of the first sentence.
+[[noreturn]] void refuse(const Graph& graph, std::optional<int64_t> needed, const std::string& cause) {
+  Estimate estimate(graph, settings());
+  auto share =
+      static_cast<double>(runtime::available_memory()) / static_cast<double>(needed.value_or(estimate.peak_bytes) + 1);
+  c10::OutOfMemoryError error({__func__, __FILE__, __LINE__}, "the xla device is out of memory. " + cause);
+  throw TooLarge(estimate.first_to_reach(std::min(share, 1.0)), std::make_exception_ptr(error));
+}
+
+void refuse_unless_it_fits(const Graph& graph, int64_t bytes) {
+  if (fits(bytes)) return;
+  refuse(
+      graph, bytes,
+      hlo::str("A graph needs ", bytes >> 20, " MiB, and ", runtime::available_memory() >> 20, " MiB are available"));
 }
 
 std::string why_nothing_is_interpreted(const Settings& settings) {
@@ -139,13 +150,13 @@ Choice choose_tier(Trace& trace, std::string_view cause) {
   auto must_compile = [&](std::string_view reason) -> Choice {
     if (!program)
       return {nullptr, std::make_shared<Compilation>(graph, std::vector<bool>(), Reason{std::string(reason)})};
-    refuse_unless_it_fits(program->executable.memory().allocated);
+    refuse_unless_it_fits(graph, program->executable.memory().allocated);
     return {program};
   };
   if (!interprets) return must_compile(why_nothing_is_interpreted(*current));
   History& history = history_of(graph, history_key(key, *current), current);
   if (!history.estimate.needs_xla.empty()) return must_compile(history.estimate.needs_xla);
-  if (never) refuse_unless_it_fits(history.estimate.peak_bytes);
+  if (never) refuse_unless_it_fits(graph, history.estimate.peak_bytes);
   // XLA may fuse the large values away.
   if (!fits(history.estimate.peak_bytes)) return must_compile("the interpreter would run out of memory");
 
@@ -166,8 +177,11 @@ void finish_compilation(Compilation& compilation, const Trace& trace, std::strin
   try {
     compilation.program();
   } catch (const std::exception& error) {
-    if (!compilation.reason().optional) throw;
-    return give_up_compiling(history_of(trace.graph, key, current), error);
+    if (compilation.reason().optional) return give_up_compiling(history_of(trace.graph, key, current), error);
+    const auto* of_xla = dynamic_cast<const runtime::Error*>(&error);  // Some compilers know the device's memory.
+    if (of_xla == nullptr || std::string_view(of_xla->what()).find("RESOURCE_EXHAUSTED") == std::string_view::npos)
+      throw;
+    refuse(trace.graph, std::nullopt, error.what());
   }
   // If the program is evicted, or an offset moves that it holds as a constant, the graph must earn another.
   if (auto history = histories().find(key); history != histories().end()) history->second.runs = 1;

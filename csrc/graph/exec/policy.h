@@ -16,9 +16,17 @@ struct Choice {
   std::shared_ptr<Compilation> compilation{};
 };
 
+/// Thrown for a graph that would not fit in memory, with the instruction at which it would run out.
+struct TooLarge : std::exception {
+  TooLarge(size_t instruction, std::exception_ptr error) : instruction(instruction), error(std::move(error)) {}
+
+  size_t instruction;
+  std::exception_ptr error;
+};
+
 // These need the launch lock.
 
-/// Counts a run of the graph. Throws if it would not fit in memory.
+/// Counts a run of the graph.
 Choice choose_tier(Trace& trace, std::string_view cause);
 /// Adds the program to the cache. If the compile has failed and was not needed, the graph stays interpreted.
 void finish_compilation(Compilation& compilation, const Trace& trace, std::string_view cause);

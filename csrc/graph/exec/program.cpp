@@ -123,7 +123,7 @@ Program::Program(Graph graph, std::vector<bool> dynamic_offsets, Module module)
       interface(std::move(module.interface)),
       executable(std::move(module.stablehlo), interface.results, interface.placement, interface.options) {}
 
-std::vector<runtime::BufferPtr> Program::arguments(const Trace& trace) const {
+std::vector<runtime::BufferPtr> Program::arguments(const Trace& trace, runtime::BufferPtr passed) const {
   std::vector<runtime::BufferPtr> buffers;
   std::map<DType, std::string> scalars;
   for (const ArrayPtr& input : trace.inputs) {
@@ -146,6 +146,10 @@ std::vector<runtime::BufferPtr> Program::arguments(const Trace& trace) const {
       last = {bytes, runtime::place(runtime::upload({dtype, {std::ssize(bytes) / byte_size(dtype)}}, bytes.data()))};
     buffers.push_back(last.second);
   }
+  if (!graph.follows_checks) return buffers;
+  constexpr bool kTrue = true;
+  if (!passed && !true_) true_ = runtime::place(runtime::upload({DType::Bool, {}}, &kTrue));
+  buffers.push_back(passed ? std::move(passed) : true_);
   return buffers;
 }
 

@@ -11,8 +11,9 @@ namespace lazuli::graph {
 struct Program {
   Program(Graph graph, std::vector<bool> dynamic_offsets, Module module);
 
-  /// Uploads the trace's numbers, and lists all that the executable takes.
-  std::vector<runtime::BufferPtr> arguments(const Trace& trace) const;
+  /// Uploads the trace's numbers, and lists all that the executable takes. `passed` is the last result of the run whose
+  /// checks this one follows, or null.
+  std::vector<runtime::BufferPtr> arguments(const Trace& trace, runtime::BufferPtr passed) const;
 
   Graph graph;
   /// For each instruction, whether its storage offset is a run-time input, which it becomes once two runs differ in it.
@@ -23,6 +24,7 @@ struct Program {
  private:
   /// For each dtype, the vector of scalars that was last uploaded. Most don't change from one run to the next.
   mutable std::map<DType, std::pair<std::string, runtime::BufferPtr>> uploaded_;
+  mutable runtime::BufferPtr true_;
 };
 
 std::string cache_key(const Graph& graph);

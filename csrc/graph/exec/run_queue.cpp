@@ -10,6 +10,7 @@
 #include "graph/diagnostics/metrics.h"
 #include "graph/exec/failures.h"
 #include "graph/interpreter/interpreter.h"
+#include "graph/ir/writes.h"
 #include "runtime/cpu/host_call.h"
 
 namespace lazuli::graph {
@@ -23,18 +24,20 @@ struct Run {
     int output;
   };
 
-  explicit Run(const Trace& trace) : outputs(trace.outputs.begin(), trace.outputs.end()), threads(trace.threads) {}
+  explicit Run(const Trace& trace) : outcome(trace) {}
 
   uint64_t number = 0;
-  std::shared_ptr<const Program> program;  // Null if it is interpreted.
-  std::vector<std::weak_ptr<LazyArray>> outputs;
+  std::shared_ptr<const Program> program;
   std::vector<Dependency> dependencies;
-  std::vector<uint64_t> threads;  // That recorded each instruction.
-  uint64_t launcher = user_thread();
-  runtime::BufferPtr last_result;
+  /// The results that have its checks, and on an accelerator, whether they have passed.
+  runtime::BufferPtr checks, passed;
+  /// Of its checks: the sequence number of the last, and their thread, if the run has only one.
+  std::optional<uint64_t> last_check, thread;
+  /// Whether its guards heed the run before it.
+  bool follows = false;
   std::shared_ptr<const at::ThreadLocalState> profiler = profiler_state();
   std::mutex failures_mutex;
-  std::vector<Failure> failures;
+  Outcome outcome;
 };
 
 std::deque<std::unique_ptr<Run>>& queue() {
@@ -52,72 +55,63 @@ void dispatch_host_call(int64_t site, std::span<const runtime::Bytes> operands,
                         std::span<const runtime::Bytes> results) {
   Run& run = *latest;
   const Interface::HostCall& call = run.program->interface.host_calls[site];
+  if (call.is_guarded && operands.back()[0] == std::byte{0}) return;
+  operands = operands.first(call.byte_offsets.size());
+  std::span<const runtime::Bytes> own_results = results.first(results.size() - (call.is_checked ? 1 : 0));
   c10::SmallVector<void*, 16> addresses;
   for (size_t i = 0; i < operands.size(); ++i) addresses.push_back(operands[i].data() + call.byte_offsets[i]);
-  for (runtime::Bytes result : results) addresses.push_back(result.data());
+  for (runtime::Bytes result : own_results) addresses.push_back(result.data());
+  std::byte failed{0};
   try {
     std::span<void* const> all(addresses.data(), addresses.size());
     auto function = [&] { call.function(all.first(operands.size()), all.subspan(operands.size())); };
     run.profiler ? as_span_of(*run.profiler, call.name.c_str(), function) : function();
   } catch (...) {
     if (runtime::host_call_device().is_cpu()) {
-      for (runtime::Bytes result : results) std::ranges::fill(result, std::byte{0});
+      for (runtime::Bytes result : own_results) std::ranges::fill(result, std::byte{0});
     }
+    failed = std::byte{1};
     std::lock_guard lock(run.failures_mutex);
-    run.failures.push_back({std::current_exception(), call.instructions});
+    run.outcome.failures.push_back({std::current_exception(), call.instructions, call.is_checked});
   }
+  if (call.is_checked) results.back()[0] = failed;
 }
 
-// Fails the instructions of `later` that read a lost output of `run`.
-void pass_on(const std::exception_ptr& error, const Run& run, const std::vector<bool>& lost, Run& later) {
-  const Graph& graph = later.program->graph;
-  std::vector<bool> lost_inputs(graph.inputs.size());
-  for (const Run::Dependency& each : later.dependencies) {
-    if (each.run == run.number && lost[each.output]) lost_inputs[each.input] = true;
-  }
-  Failure failure{error, {}};
-  for (size_t i = 0; i < graph.instructions.size(); ++i) {
-    auto is_lost = [&](int id) -> bool { return id < 0 && lost_inputs[~id]; };
-    if (std::ranges::any_of(graph.operands_of(graph.instructions[i]), is_lost)) failure.instructions.push_back(i);
-  }
-  std::lock_guard lock(later.failures_mutex);
-  if (!failure.instructions.empty()) later.failures.push_back(std::move(failure));
+void note_checks_in_flight() {
+  set_checks_in_flight(std::ranges::any_of(queue(), [](const auto& run) { return run->last_check.has_value(); }));
 }
 
-// Poisons the outputs that depend on a failure, and queues each error for the thread that recorded the failing op.
-void propagate_failures(Run& run, const Graph& graph) {
-  std::ranges::stable_sort(run.failures, {}, &Failure::instructions);
-  for (const Failure& failure : run.failures) {
-    std::vector<bool> lost = failure.instructions.empty() ? std::vector(run.outputs.size(), true)
-                                                          : graph.outputs_after(failure.instructions);
-    for (const std::unique_ptr<Run>& later : queue()) pass_on(failure.error, run, lost, *later);
-    std::exception_ptr poison = poison_for(failure.error);
-    if (failure.instructions.empty()) keep_error_for(run.launcher, failure.error, poison);
-    for (size_t instruction : failure.instructions) keep_error_for(run.threads[instruction], failure.error, poison);
-    std::lock_guard lock(state_mutex());
-    for (size_t i = 0; i < run.outputs.size(); ++i) {
-      ArrayPtr output = run.outputs[i].lock();
-      if (!output || output->poison || !lost[i]) continue;
-      output->poison = poison;
-      output->buffer.reset();
-      output->node.reset();
-    }
-  }
+// Whether the trace's guards can be given the checks of this run.
+bool can_follow(const Trace& trace, const Run& run) {
+  return trace.graph.follows_checks && run.last_check && run.thread == trace.nodes[0]->thread &&
+         *run.last_check < trace.nodes[trace.graph.guards[0].instruction]->sequence;
 }
 
 // Returns whether anything in it failed.
 bool finish_oldest() {
   Run& oldest = *queue().front();
+  std::vector<Failure>& failures = oldest.outcome.failures;
   try {
-    std::vector<Failure> failed = oldest.program->interface.failed_checks(*oldest.last_result);
-    oldest.failures.insert(oldest.failures.end(), failed.begin(), failed.end());
+    std::vector<Failure> failed = oldest.program->interface.failed_checks(*oldest.checks);
+    failures.insert(failures.end(), failed.begin(), failed.end());
   } catch (const runtime::Error&) {
-    oldest.failures.push_back({std::current_exception(), {}});
+    failures.push_back({std::current_exception(), {}});
   }
   std::unique_ptr<Run> run = std::move(queue().front());
   queue().pop_front();
-  propagate_failures(*run, run->program->graph);
-  return !run->failures.empty();
+  Outcome& outcome = run->outcome;
+  bool failed = !outcome.failures.empty() || !outcome.stops.empty() || !outcome.lost_inputs.empty();
+  if (failed) {
+    std::vector<std::exception_ptr> lost = outcome.settle(run->program->graph);
+    for (const std::unique_ptr<Run>& later : queue()) {
+      if (later->follows) later->outcome.stops = outcome.stops;
+      for (auto [input, number, output] : later->dependencies) {
+        if (number == run->number && lost[output]) later->outcome.lost_inputs[input] = lost[output];
+      }
+    }
+  }
+  note_checks_in_flight();
+  return failed;
 }
 
 // After a failure all runs are finished, so that the errors that follow from it are not raised as new ones.
@@ -127,7 +121,7 @@ void finish_runs_while(Condition condition) {
   raise_own_error();
 }
 
-// Takes the nodes off the outputs, which frees the graph. An output whose result is null has been poisoned.
+// Takes the nodes off the outputs, which frees the graph. An output whose result is null must then be poisoned.
 void store_outputs(const Trace& trace, std::vector<runtime::BufferPtr> results, uint64_t run) {
   std::lock_guard lock(state_mutex());
   for (size_t i = 0; i < trace.outputs.size(); ++i) {
@@ -137,6 +131,7 @@ void store_outputs(const Trace& trace, std::vector<runtime::BufferPtr> results, 
     output.run = run;
     output.result_index = static_cast<int>(i);
   }
+  settle_checks(trace.checks);
 }
 
 }  // namespace
@@ -158,11 +153,23 @@ void finish_all_runs() {
   finish_runs_while([] { return true; });
 }
 
+bool finish_runs_that_could_stop(const Trace& trace) {
+  auto could_stop = [&](const std::unique_ptr<Run>& run) {
+    bool follows = run == queue().back() && can_follow(trace, *run);
+    return run->last_check && std::ranges::any_of(trace.writes, [&](const Trace::Write& write) {
+             return write.created_at <= *run->last_check && !(follows && write.guarded);
+           });
+  };
+  if (std::ranges::none_of(queue(), could_stop)) return false;
+  finish_all_runs();
+  return true;
+}
+
 uint64_t runs_started() { return started; }
 
 bool is_running_up_to(uint64_t run) {
   return std::ranges::any_of(queue(),
-                             [&](auto& each) { return each->number <= run && !runtime::is_ready(*each->last_result); });
+                             [&](auto& each) { return each->number <= run && !runtime::is_ready(*each->checks); });
 }
 
 const char* execution_metric() { return settings()->eager ? "EagerOpExecuteTime" : "ExecuteTime"; }
@@ -175,9 +182,13 @@ void start_run(const Trace& trace, std::shared_ptr<const Program> program) {
     const LazyArray& input = *trace.inputs[i];
     if (input.run >= queue().front()->number) run->dependencies.push_back({i, input.run, input.result_index});
   }
+  if (!trace.checks.empty()) run->last_check = trace.checks.back()->sequence;
+  if (trace.thread_count == 1) run->thread = trace.nodes[0]->thread;
+  run->follows = !queue().empty() && can_follow(trace, *queue().back());
   const runtime::Executable& executable = run->program->executable;
   const Interface& interface = run->program->interface;
-  runtime::Executable::Arguments arguments = executable.prepare(run->program->arguments(trace));
+  runtime::Executable::Arguments arguments =
+      executable.prepare(run->program->arguments(trace, run->follows ? queue().back()->passed : nullptr));
 
   Timer timer(execution_metric(), "xla::run");
   count("CompiledRuns");
@@ -188,26 +199,29 @@ void start_run(const Trace& trace, std::shared_ptr<const Program> program) {
   try {
     results = executable.execute(arguments, interface.donated);
   } catch (...) {
-    run->failures.push_back({std::current_exception(), {}});
-    propagate_failures(*run, trace.graph);
+    run->outcome.failures.push_back({std::current_exception(), {}});
+    store_outputs(trace, std::vector<runtime::BufferPtr>(trace.outputs.size()), 0);
+    run->outcome.settle(trace.graph);
     return raise_own_error();
   }
-  run->last_result = results.back();
+  run->checks = results[interface.checks_position];
+  run->passed = results.back();
   count(interface.calls);
   store_outputs(trace, std::move(results), run->number);
   queue().push_back(std::move(run));
+  note_checks_in_flight();
   if (queue().back()->profiler) finish_all_runs();  // Kernels must not write to a trace that has been closed.
 }
 
 void run_interpreted(const Trace& trace) {
   runtime::DeferredInterrupt until_the_outputs_are_stored;
   Interpreted result = interpret(trace);
-  if (!result.failures.empty()) {
-    Run run(trace);
-    run.failures = std::move(result.failures);
-    propagate_failures(run, trace.graph);
-  }
+  if (result.failures.empty()) return store_outputs(trace, std::move(result.outputs), 0);
+  Outcome outcome(trace);
+  outcome.failures = std::move(result.failures);
+  outcome.interpreted = true;
   store_outputs(trace, std::move(result.outputs), 0);
+  outcome.settle(trace.graph);
 }
 
 }  // namespace lazuli::graph

@@ -14,8 +14,10 @@ void make_room_for_a_run();
 /// Finishes the runs that compute these arrays.
 void finish_runs_of(std::span<const ArrayPtr> arrays);
 void finish_all_runs();
+/// Finishes the runs whose failure would have to stop a write of the trace, and could not. Returns whether it waited.
+bool finish_runs_that_could_stop(const Trace& trace);
 
-/// There must be room.
+/// There must be room, and no run that could stop it.
 void start_run(const Trace& trace, std::shared_ptr<const Program> program);
 /// The runs that compute its inputs must be finished. Its errors wait for the next of these calls, as a compiled run's.
 void run_interpreted(const Trace& trace);

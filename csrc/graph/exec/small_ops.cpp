@@ -38,10 +38,21 @@ NeededNodes split_by_size(std::span<const ArrayPtr> arrays, const Settings& sett
     if (array->buffer) return !runtime::sharding_of(*array->buffer)->varies();
     return array->number || ready.contains(array->node.get());
   };
+  // A write must wait for the checks that could stop it.
+  auto add_checks_before = [&](const Node& node) {
+    size_t before = needed.large.size();
+    for (const Write& write : node.writes) {
+      std::ranges::copy_if(pending_checks(), std::back_inserter(needed.large), [&](const NodePtr& check) {
+        return write.created_at <= check->sequence && check->sequence < node.sequence && !write.storage.expired() &&
+               !ready.contains(check.get());
+      });
+    }
+    return needed.large.size() > before;
+  };
   for (NodePtr& node : nodes_needed_by(arrays)) {
     if (!is_small_op(*node, settings)) {
       needed.large.push_back(std::move(node));
-    } else if (std::ranges::all_of(node->operands, is_ready)) {
+    } else if (std::ranges::all_of(node->operands, is_ready) && !add_checks_before(*node)) {
       ready.insert(node.get());
       needed.small_and_ready.push_back(std::move(node));
     }

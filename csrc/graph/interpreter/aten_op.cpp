@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <map>
 #include <ranges>
-#include <set>
 
 #include "graph/aten/host_array.h"
 #include "graph/interpreter/compiled_op.h"
+#include "graph/ir/updates.h"
 
 namespace lazuli::graph {
 namespace {
@@ -49,15 +49,12 @@ bool conform(const Signature& signature, Tensors& results) {
   return true;
 }
 
-// Converts low-precision tensors to float32. Returns whether there were any.
-bool widen(Tensors& operands) {
-  bool any = false;
-  for (at::Tensor& operand : operands) {
-    if (!c10::isReducedFloatingType(operand.scalar_type())) continue;
-    operand = operand.to(at::kFloat);
-    any = true;
-  }
-  return any;
+// With the low-precision tensors in float32. Empty if there are none.
+Tensors widened(const Tensors& operands) {
+  auto is_narrow = [](const at::Tensor& operand) { return c10::isReducedFloatingType(operand.scalar_type()); };
+  if (std::ranges::none_of(operands, is_narrow)) return {};
+  return hlo::map_vector(operands,
+                         [&](const at::Tensor& each) { return is_narrow(each) ? each.to(at::kFloat) : each; });
 }
 
 }  // namespace
@@ -74,35 +71,35 @@ const AtenOp& AtenOp::of(const Signature& signature) {
 }
 
 AtenOp::AtenOp(const c10::OperatorHandle& op) : op_(op), elementwise_(op.hasTag(at::Tag::pointwise)) {
-  // Each of these returns its first operand with some elements changed.
-  static const std::set<std::string, std::less<>> kUpdates{
-      "aten::index_add", "aten::index_copy",     "aten::index_fill", "aten::index_put",   "aten::index_reduce",
-      "aten::put",       "aten::masked_scatter", "aten::scatter",    "aten::scatter_add", "aten::scatter_reduce"};
   const auto& [name, overload] = op.operator_name();
   if (auto found = host_ops().find(name); found != host_ops().end()) host_op_ = found->second;
   bool structured = op.hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutogradNonFunctional) &&
                     op.hasKernelForDispatchKey(c10::DispatchKey::CPU);
   elementwise_ = elementwise_ || name == "aten::gelu";  // PyTorch has not tagged it.
-  takes_any_strides_ = structured || elementwise_ || !name.starts_with("aten::") || kUpdates.contains(name);
-  if (elementwise_ || kUpdates.contains(name)) in_place_ = find_variant(op.schema(), {name + '_', overload}, 0);
+  takes_any_strides_ = structured || elementwise_ || !name.starts_with("aten::") || is_indexed_update(name);
+  if (elementwise_ || is_indexed_update(name)) in_place_ = find_variant(op.schema(), {name + '_', overload}, 0);
   for (const std::string& out : {overload + "_out", std::string("out"), std::string("grad_input")}) {
     if (elementwise_ && structured && !with_out_) with_out_ = find_variant(op.schema(), {name, out}, 1);
   }
 }
 
 bool AtenOp::is_valid(const Signature& signature, const Tensors& operands) const {
-  return !can_validate() || !signature.checks || host_op_.is_valid(signature, arguments_around(signature, operands));
+  return !can_validate() || !(signature.checks || signature.checks_numbers) ||
+         host_op_.is_valid(signature, arguments_around(signature, operands));
 }
 
-std::optional<size_t> AtenOp::operand_to_overwrite(const Signature& signature, const Tensors& operands) const {
+std::optional<size_t> AtenOp::operand_to_overwrite(const Signature& signature, const Tensors& operands,
+                                                   bool first_is_free) const {
   if ((!in_place_ && !with_out_) || signature.results.size() != 1) return std::nullopt;
+  if (signature.checks && !can_validate()) return std::nullopt;  // It could fail after it has written a part.
   const Type& result = signature.results[0]->type;
   for (size_t i = 0; i < signature.arguments.size() && (i == 0 || with_out_); ++i) {
     const Argument& argument = signature.arguments[i];
     if (argument.kind != Argument::Kind::Tensor || argument.operands[0] < 0) continue;
     auto position = static_cast<size_t>(argument.operands[0]);
     bool is_number = !signature.aten->prototype[i].isNone();
-    if (!is_number && signature.operands[position].type == result && is_exclusive(operands[position])) return position;
+    bool is_free = (position == 0 && first_is_free) || is_exclusive(operands[position]);
+    if (!is_number && signature.operands[position].type == result && is_free) return position;
   }
   return std::nullopt;
 }
@@ -117,26 +114,27 @@ Tensors AtenOp::call(const Signature& signature, const Tensors& operands, std::o
   return call_op(*with_out_, std::move(arguments));
 }
 
-Tensors AtenOp::run(const SignaturePtr& signature, Tensors operands) const {
+Tensors AtenOp::run(const SignaturePtr& signature, Tensors& operands, bool first_is_free) const {
   if ((signature->draws() && host_op_.run == nullptr) || !is_valid(*signature, operands)) {
     return run_compiled_op(signature, operands);
   }
   if (!takes_any_strides_) order_as_in_eager(*signature, operands);
-  bool widened = host_op_.accumulates != nullptr && host_op_.accumulates(*signature) && widen(operands);
-  std::optional<size_t> overwritten = widened ? std::nullopt : operand_to_overwrite(*signature, operands);
+  Tensors wide = host_op_.accumulates != nullptr && host_op_.accumulates(*signature) ? widened(operands) : Tensors();
+  std::optional<size_t> overwritten =
+      wide.empty() ? operand_to_overwrite(*signature, operands, first_is_free) : std::nullopt;
   try {
-    if (Tensors results = call(*signature, operands, overwritten); conform(*signature, results)) return results;
+    if (Tensors results = call(*signature, wide.empty() ? operands : wide, overwritten); conform(*signature, results))
+      return results;
   } catch (const c10::NotImplementedError&) {
     return run_compiled_op(signature, operands);  // The kernel lacks the dtype, and finds that before it writes.
   } catch (const std::exception& error) {
+    if (overwritten) operands[*overwritten].reset();  // It may have been half written.
     bool out_of_memory = std::string_view(error.what()).find("can't allocate memory") != std::string_view::npos;
-    TORCH_CHECK_WITH(OutOfMemoryError, !out_of_memory, "the xla device ran out of memory in ", signature->op,
+    TORCH_CHECK_WITH(OutOfMemoryError, !out_of_memory, "the xla device is out of memory. It ran out in ", signature->op,
                      describe_types(*signature));
-    Tensors results = run_compiled_op(signature, operands);  // It throws in the lowering's words, if the data is bad.
-    if (overwritten) throw;                                  // That operand may have been half written.
-    return results;
+    if (overwritten) throw;
   }
-  return run_compiled_op(signature, operands);
+  return run_compiled_op(signature, operands);  // It throws in the lowering's words, if the data is bad.
 }
 
 void order_as_in_eager(const Signature& signature, Tensors& operands) {

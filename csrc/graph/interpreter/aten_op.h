@@ -27,11 +27,13 @@ class AtenOp {
   bool is_elementwise() const { return elementwise_; }
   bool can_validate() const { return host_op_.is_valid != nullptr; }
   bool is_valid(const Signature& signature, const Tensors& operands) const;
-  /// Where ATen cannot give the result, or finds an error, the op is compiled by itself.
-  Tensors run(const SignaturePtr& signature, Tensors operands) const;
+  /// Where ATen cannot give the result, or finds an error, the op is compiled by itself. If it throws, each
+  /// operand still has its value, or is undefined. The first may be overwritten if it is exclusive, or `first_is_free`.
+  Tensors run(const SignaturePtr& signature, Tensors& operands, bool first_is_free = false) const;
 
  private:
-  std::optional<size_t> operand_to_overwrite(const Signature& signature, const Tensors& operands) const;
+  std::optional<size_t> operand_to_overwrite(const Signature& signature, const Tensors& operands,
+                                             bool first_is_free) const;
   Tensors call(const Signature& signature, const Tensors& operands, std::optional<size_t> overwritten) const;
 
   c10::OperatorHandle op_;

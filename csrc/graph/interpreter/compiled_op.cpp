@@ -20,7 +20,7 @@ class CompiledOp {
       buffers.push_back(runtime::upload(type, operands[i].to(scalar_type_of(type.dtype)).contiguous().data_ptr()));
     }
     buffers = executable_.execute(executable_.prepare(std::move(buffers)), {});
-    for (const Failure& failure : module_.interface.failed_checks(*buffers.back()))
+    for (const Failure& failure : module_.interface.failed_checks(*buffers[module_.interface.checks_position]))
       std::rethrow_exception(failure.error);
     auto next = buffers.begin();
     return hlo::map_vector(signature_->results, [&](const auto& result) {

@@ -1,4 +1,5 @@
 // The ops for which a plain call of ATen's CPU kernel would not match the lowering.
+#include <ATen/ExpandUtils.h>
 #include <ATen/ops/aminmax.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
@@ -6,16 +7,45 @@
 #include <algorithm>
 
 #include "graph/interpreter/aten_op.h"
+#include "graph/ir/updates.h"
 
 namespace lazuli::graph {
 namespace {
 
 using at::Tensor;
 
-bool all_below(const Tensor& indices, int64_t limit) {
+// Whether they are in `[0, limit)`, or if they may count from the end, in `[-limit, limit)`.
+bool all_below(const Tensor& indices, int64_t limit, bool wraps = false) {
   if (indices.numel() == 0) return true;
   auto [least, greatest] = at::aminmax(indices);
-  return least.item<int64_t>() >= 0 && greatest.item<int64_t>() < limit;
+  return least.item<int64_t>() >= (wraps ? -limit : 0) && greatest.item<int64_t>() < limit;
+}
+
+// An update in place must know that it will not fail after it has written a part.
+template <bool kWraps>
+bool are_along_dim(const Signature& /*signature*/, const Stack& a) {
+  const Tensor& x = a[0].toTensor();
+  return all_below(a[2].toTensor(), x.dim() == 0 ? 1 : x.size(a[1].toInt()), kWraps);
+}
+
+bool are_subscripts(const Signature& /*signature*/, const Stack& a) {
+  for (int64_t dim = 0; const c10::IValue& index : a[1].toListRef()) {
+    bool is_given = index.isTensor() && index.toTensor().defined();
+    if (is_given && !all_below(index.toTensor(), a[0].toTensor().size(dim), true)) return false;
+    ++dim;
+  }
+  return true;
+}
+
+bool are_elements(const Signature& /*signature*/, const Stack& a) {
+  return all_below(a[1].toTensor(), a[0].toTensor().numel(), true);
+}
+
+bool has_enough_source(const Signature& /*signature*/, const Stack& a) {
+  return a[1].toTensor()
+             .expand(at::infer_size(a[0].toTensor().sizes(), a[1].toTensor().sizes()))
+             .count_nonzero()
+             .item<int64_t>() <= a[2].toTensor().numel();
 }
 
 bool are_classes(const Signature& /*signature*/, const Stack& a) {
@@ -87,19 +117,27 @@ Tensors by_lowering(const Signature& /*signature*/, Stack& /*arguments*/, const 
 
 bool always(const Signature& /*signature*/) { return true; }
 
+bool is_no_small_part(const Signature& signature) { return !updates_a_small_part(signature); }
+
 bool asks_to_accumulate(const Signature& signature) {
   const c10::FunctionSchema& schema = *signature.aten->schema;
   std::optional<int> flag = schema.argumentIndexWithName("accumulate");
-  return flag ? signature.aten->prototype[*flag].toBool() : schema.argumentIndexWithName("reduce").has_value();
+  return (flag ? signature.aten->prototype[*flag].toBool() : schema.argumentIndexWithName("reduce").has_value()) &&
+         is_no_small_part(signature);
 }
 
 [[maybe_unused]] const bool kRegistered =
     register_host_op("lazuli::cross_entropy_loss", {.is_valid = are_classes}) &&
     register_host_op("aten::embedding_dense_backward", {.is_valid = are_rows, .accumulates = always}) &&
     register_host_op("aten::index_add aten::index_reduce aten::scatter_add aten::scatter_reduce",
-                     {.accumulates = always}) &&
-    register_host_op("aten::index_put aten::_unsafe_index_put aten::_index_put_impl aten::put aten::scatter",
-                     {.accumulates = asks_to_accumulate}) &&
+                     {.is_valid = are_along_dim<false>, .accumulates = is_no_small_part}) &&
+    register_host_op("aten::index_copy aten::scatter",
+                     {.is_valid = are_along_dim<false>, .accumulates = asks_to_accumulate}) &&
+    register_host_op("aten::index_fill", {.is_valid = are_along_dim<true>}) &&
+    register_host_op("aten::index_put aten::_unsafe_index_put aten::_index_put_impl",
+                     {.is_valid = are_subscripts, .accumulates = asks_to_accumulate}) &&
+    register_host_op("aten::put", {.is_valid = are_elements, .accumulates = asks_to_accumulate}) &&
+    register_host_op("aten::masked_scatter", {.is_valid = has_enough_source}) &&
     register_host_op("aten::div aten::floor_divide aten::fmod aten::remainder", {.is_valid = can_divide}) &&
     register_host_op("aten::_embedding_bag aten::_embedding_bag_forward_only", {are_bags, embedding_bag, always}) &&
     register_host_op("aten::_embedding_bag_backward aten::_embedding_bag_per_sample_weights_backward",

@@ -5,14 +5,18 @@
 #include <c10/util/flat_hash_map.h>
 
 #include <algorithm>
+#include <map>
 #include <ranges>
 
 #include "graph/aten/clean_state.h"
 #include "graph/aten/host_array.h"
 #include "graph/emit/module.h"
+#include "graph/interpreter/compiled_op.h"
 #include "graph/interpreter/control_flow.h"
 #include "graph/interpreter/method.h"
 #include "graph/interpreter/views.h"
+#include "graph/ir/updates.h"
+#include "graph/ir/writes.h"
 
 namespace lazuli::graph {
 namespace {
@@ -20,7 +24,8 @@ namespace {
 // The values of one graph or body. Each is handed to its last user, so that it is freed or reused there.
 class Frame {
  public:
-  Frame(const Graph& graph, HostArrays inputs) : first_result_(std::ssize(inputs)), values_(std::move(inputs)) {
+  Frame(const Graph& graph, HostArrays inputs)
+      : updates(graph), first_result_(std::ssize(inputs)), values_(std::move(inputs)) {
     values_.resize(first_result_ + graph.result_count);
     uses_.resize(values_.size());
     for (const auto* ids : {&graph.operands, &graph.outputs}) {
@@ -49,6 +54,11 @@ class Frame {
     }
   }
 
+  /// The value, if it has one use left.
+  HostArray* last_use_of(int id) { return uses_[index(id)] == 1 ? &values_[index(id)] : nullptr; }
+
+  LaterUpdates updates;
+
  private:
   size_t index(int id) const { return id < 0 ? ~id : first_result_ + id; }
 
@@ -72,20 +82,89 @@ void verify(const Signature& signature, size_t index, const at::Tensor& actual, 
     std::rethrow_exception(rule.check.error(std::bit_cast<int32_t>(static_cast<float>(error))));
 }
 
+// Runs `function` on the operands as tensors. If it throws, they are left as it leaves them.
+HostArrays with_tensors(HostArrays& operands, const auto& function) {
+  Tensors tensors = tensors_of(std::move(operands));
+  try {
+    return arrays_of(function(tensors));
+  } catch (...) {
+    operands = arrays_of(std::move(tensors));
+    throw;
+  }
+}
+
+// The failures of one graph or replayed step, and the writes that they stop.
+class Failures {
+ public:
+  explicit Failures(const Graph& graph, const Trace* trace = nullptr) : graph_(graph), trace_(trace) {}
+
+  void add(std::exception_ptr error, size_t instruction) {
+    all.push_back({std::move(error), {instruction}});
+    first_.try_emplace(graph_.instructions[instruction].thread, instruction);
+  }
+
+  /// If the instruction has writes that are stopped, its results: their old values, and no others.
+  std::optional<HostArrays> skip(size_t instruction, const HostArrays& operands) const {
+    auto failed = first_.find(graph_.instructions[instruction].thread);
+    if (failed == first_.end()) return std::nullopt;
+    std::optional<HostArrays> results;
+    auto keep_old = [&](const Graph::Guard& write) {
+      if (!results) results.emplace(graph_.instructions[instruction].signature->results.size());
+      if (write.operand < std::ssize(operands)) (*results)[write.result] = operands[write.operand];
+    };
+    std::ranges::for_each(graph_.guards_of(instruction), keep_old);
+    if (trace_ == nullptr) return results;
+    // Any op can run out of memory, and so stop a write that has no guard.
+    for (const Trace::Write& write :
+         std::ranges::equal_range(trace_->writes, static_cast<int>(instruction), {}, &Trace::Write::instruction)) {
+      if (write.created_at <= trace_->nodes[failed->second]->sequence) keep_old(write);
+    }
+    return results;
+  }
+
+  std::vector<Failure> all;
+
+ private:
+  const Graph& graph_;
+  const Trace* trace_;
+  std::map<int, size_t> first_;  // By thread.
+};
+
+// A replayed step has failed, and these are its results: what it had written until then.
+struct Interrupted : std::exception {
+  Interrupted(std::exception_ptr error, HostArrays results) : error(std::move(error)), results(std::move(results)) {}
+
+  std::exception_ptr error;
+  HostArrays results;
+};
+
 class Interpreter {
  public:
-  // A failure is traced to an instruction of the outermost graph, and stops only what depends on that.
-  HostArrays run(const Graph& graph, HostArrays inputs, std::vector<Failure>* failures = nullptr) {
+  // Given `failures`, a failure stops only what depends on it, and the writes after it. Otherwise it is thrown.
+  HostArrays run(const Graph& graph, HostArrays inputs, Failures* failures = nullptr) {
     Frame frame(graph, std::move(inputs));
     for (size_t i = 0; i < graph.instructions.size(); ++i) {
       const Graph::Instruction& instruction = graph.instructions[i];
       HostArrays operands = frame.take(graph.operands_of(instruction));
-      if (!std::ranges::all_of(operands, &HostArray::defined)) continue;
+      auto skip = [&] {
+        std::optional<HostArrays> unchanged = failures->skip(i, operands);
+        if (unchanged) frame.store(instruction, std::move(*unchanged));
+        return unchanged.has_value();
+      };
+      if (failures != nullptr && !failures->all.empty() &&
+          (skip() || !std::ranges::all_of(operands, &HostArray::defined)))
+        continue;
       try {
-        frame.store(instruction, run_instruction(instruction, operands, frame.uses(instruction)));
+        frame.store(instruction,
+                    run_instruction(graph, i, operands, frame, failures == nullptr || failures->all.empty()));
+      } catch (Interrupted& step) {
+        if (failures == nullptr) std::rethrow_exception(step.error);
+        failures->add(step.error, i);
+        frame.store(instruction, std::move(step.results));
       } catch (...) {
         if (failures == nullptr) throw;
-        failures->push_back({std::current_exception(), {i}});
+        failures->add(std::current_exception(), i);
+        skip();
       }
     }
     return frame.take(graph.outputs);
@@ -109,16 +188,46 @@ class Interpreter {
     std::array<int64_t, 2> calls{};
   };
 
-  // These two may consume the operands.
-  HostArrays run_instruction(const Graph::Instruction& instruction, HostArrays& operands, std::span<const int> uses) {
+  // These three may consume the operands.
+  HostArrays run_instruction(const Graph& graph, size_t position, HostArrays& operands, Frame& frame,
+                             bool all_is_well) {
+    const Graph::Instruction& instruction = graph.instructions[position];
     const SignaturePtr& signature = instruction.signature;
     if (signature->get<View>() != nullptr) {
+      if (operands.size() == 2) {
+        return with_tensors(operands, [&](Tensors& both) {
+          return Tensors{write_view(*signature, both[0], instruction.offset, std::move(both[1]))};
+        });
+      }
       HostArrays result;
-      result.push_back(operands.size() == 1 ? read_view(*signature, std::move(operands[0]), instruction.offset)
-                                            : write_view(*signature, std::move(operands[0]).tensor(),
-                                                         instruction.offset, std::move(operands[1]).tensor()));
+      result.push_back(read_view(*signature, std::move(operands[0]), instruction.offset));
+      if (frame.updates.array_read_by(position)) result[0] = result[0].copy(*signature->results[0]);
       return result;
     }
+    if (is_assignment(*signature)) return {std::move(operands[1])};
+    std::span<const int> uses = frame.uses(instruction);
+    auto restore = c10::make_scope_exit([&] { first_is_free_ = false; });
+    first_is_free_ = all_is_well && frame.updates.is_written_back(position) && uses[0] == 1 &&
+                     is_only_view(graph.instructions[position + 1], graph, frame, operands[0]);
+    // A body consumes its operands, which a write must keep in case it fails.
+    bool keeps_operands = signature->may_fail && !signature->bodies().empty() && !guards_itself(*signature) &&
+                          !graph.guards_of(position).empty();
+    if (!keeps_operands) return run_op(signature, operands, uses);
+    HostArrays shared = operands;
+    return run_op(signature, shared, uses);
+  }
+
+  // Whether nothing but this write and the view that it writes back uses the storage's memory.
+  static bool is_only_view(const Graph::Instruction& write, const Graph& graph, Frame& frame, HostArray& view) {
+    HostArray* storage = frame.last_use_of(graph.operands_of(write)[0]);
+    if (storage == nullptr) return false;
+    view = {};
+    bool is_exclusive = storage->is_exclusive();
+    view = read_view(*write.signature, *storage, write.offset);
+    return is_exclusive;
+  }
+
+  HostArrays run_op(const SignaturePtr& signature, HostArrays& operands, std::span<const int> uses) {
     MethodInUse& in_use = methods_[signature->id];
     if (!in_use.method) in_use.method = Method::of(signature, settings_);
     const Method& method = *in_use.method;
@@ -145,7 +254,9 @@ class Interpreter {
   HostArrays run_definition(const SignaturePtr& signature, const Method& method, HostArrays& operands) {
     const auto& types = signature->results;
     if (const auto* body = signature->get<GraphPtr>()) {
-      HostArrays outputs = run(**body, std::move(operands));
+      Failures failures(**body);
+      HostArrays outputs = run(**body, std::move(operands), guards_itself(*signature) ? &failures : nullptr);
+      if (!failures.all.empty()) throw Interrupted(failures.all.front().error, std::move(outputs));
       if (outputs.size() == types.size()) return outputs;
       HostArrays results;
       auto* next = outputs.begin();
@@ -153,10 +264,10 @@ class Interpreter {
       return results;
     }
     if (const Offer* offer = method.find_definition(operands)) return call(method, *offer, operands);
-    return arrays_of(run_with_aten(signature, method, tensors_of(std::move(operands))));
+    return with_tensors(operands, [&](Tensors& tensors) { return run_with_aten(signature, method, tensors); });
   }
 
-  Tensors run_with_aten(const SignaturePtr& signature, const Method& method, Tensors operands) {
+  Tensors run_with_aten(const SignaturePtr& signature, const Method& method, Tensors& operands) {
     const auto& types = signature->results;
     if (signature->get<ControlFlow>() != nullptr) {
       return run_control_flow(*signature, std::move(operands), [&](const Graph& body, Tensors inputs) {
@@ -166,10 +277,13 @@ class Interpreter {
     if (std::ranges::all_of(types, [](const auto& type) { return !type || type->type.numel() == 0; })) {
       return hlo::map_vector(types, [](const auto& type) { return type ? allocate(*type) : at::Tensor(); });
     }
-    if (method.aten != nullptr) return method.aten->run(signature, std::move(operands));
+    if (method.aten != nullptr) return method.aten->run(signature, operands, first_is_free_);
     // The backend's own instructions are a conversion, and the content of a storage that was never written.
     at::ScalarType dtype = scalar_type_of(types[0]->type.dtype);
-    return {operands.empty() ? at::scalar_tensor(0, dtype).expand(types[0]->type.shape) : operands[0].to(dtype)};
+    if (operands.empty()) return {at::scalar_tensor(0, dtype).expand(types[0]->type.shape)};
+    // For a float that these cannot hold, ATen's result depends on its place in the tensor.
+    bool is_undefined = operands[0].is_floating_point() && (dtype == at::kUInt32 || dtype == at::kUInt64);
+    return is_undefined ? run_compiled_op(signature, operands) : Tensors{operands[0].to(dtype)};
   }
 
   HostArrays call(const Method& method, const Offer& kernel, const HostArrays& operands) {
@@ -187,6 +301,7 @@ class Interpreter {
   std::shared_ptr<const at::ThreadLocalState> profiler_ = profiler_state();
   HostState state_;
   bool repeating_ = false;
+  bool first_is_free_ = false;  // The current instruction may overwrite its first operand, although that is a view.
   /// By the signature's id. Kernels' results refer to geometries that these hold.
   ska::flat_hash_map<uint64_t, MethodInUse> methods_;
 };
@@ -213,15 +328,17 @@ HostArrays load_inputs(const Trace& trace) {
 Interpreted interpret(const Trace& trace) {
   Interpreted run;
   Interpreter interpreter;
+  Failures failures(trace.graph, &trace);
   try {
     run.outputs.reserve(trace.outputs.size());
-    for (HostArray& output : interpreter.run(trace.graph, load_inputs(trace), &run.failures)) {
+    for (HostArray& output : interpreter.run(trace.graph, load_inputs(trace), &failures)) {
       run.outputs.push_back(output.defined() ? std::move(output).buffer() : nullptr);
     }
   } catch (...) {
-    run.failures.push_back({std::current_exception(), {}});
+    failures.all.push_back({std::current_exception(), {}});
     run.outputs.assign(trace.outputs.size(), nullptr);
   }
+  run.failures = std::move(failures.all);
   interpreter.count_calls();
   return run;
 }

@@ -65,6 +65,11 @@ at::Tensor view_of_copy(const Signature& signature, at::Tensor& storage, int64_t
   return over_same_memory(storage, *signature.get<View>(), signature.get<View>()->strides, offset);
 }
 
+bool is_same_view(const at::Tensor& view, const at::Tensor& other) {
+  return view.defined() && view.const_data_ptr() == other.const_data_ptr() && has_strides(other, view.strides()) &&
+         !view.is_conj() && !view.is_neg();
+}
+
 }  // namespace
 
 HostArray read_view(const Signature& signature, HostArray array, int64_t offset) {
@@ -77,7 +82,10 @@ HostArray read_view(const Signature& signature, HostArray array, int64_t offset)
   return view.is_conj() || view.is_neg() ? view.clone() : view;
 }
 
-at::Tensor write_view(const Signature& signature, at::Tensor storage, int64_t offset, at::Tensor update) {
+at::Tensor write_view(const Signature& signature, at::Tensor& storage, int64_t offset, at::Tensor update) {
+  if (!is_exclusive(storage) &&
+      is_same_view(try_view(storage, signature.operands[0], *signature.get<View>(), offset), update))
+    return storage;
   at::Tensor view =
       is_exclusive(storage) ? try_view(storage, signature.operands[0], *signature.get<View>(), offset) : at::Tensor();
   if (!view.defined()) view = view_of_copy(signature, storage, offset);

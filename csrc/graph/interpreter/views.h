@@ -9,6 +9,6 @@ namespace lazuli::graph {
 /// A view of `storage`'s own memory, if strides can express that.
 HostArray read_view(const Signature& signature, HostArray array, int64_t offset);
 /// The storage's new value, in its own memory if that is exclusive.
-at::Tensor write_view(const Signature& signature, at::Tensor storage, int64_t offset, at::Tensor update);
+at::Tensor write_view(const Signature& signature, at::Tensor& storage, int64_t offset, at::Tensor update);
 
 }  // namespace lazuli::graph

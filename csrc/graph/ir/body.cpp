@@ -8,9 +8,10 @@ namespace lazuli::graph {
 
 using Kind = Body::Input::Kind;
 
-Body::Body(const Scope& scope, std::span<const ArrayPtr> arguments, std::span<const ArrayPtr> outputs) {
+Body::Body(const Scope& scope, std::span<const ArrayPtr> arguments, std::span<const ArrayPtr> outputs,
+           std::span<const NodePtr> checks) {
   std::unique_lock lock(state_mutex());
-  Trace trace = trace_scope(scope, arguments, outputs);
+  Trace trace = trace_scope(scope, arguments, outputs, checks);
   lock.unlock();
   graph = std::make_shared<const Graph>(std::move(trace.graph));
   inputs.resize(arguments.size(), {Kind::Argument, nullptr});
@@ -44,6 +45,8 @@ void Body::define(Signature& signature) const {
   }
   const std::vector<Graph::Instruction>& all = graph->instructions;
   signature.checks = std::ranges::any_of(all, [](const Graph::Instruction& each) { return each.signature->checks; });
+  signature.may_fail =
+      std::ranges::any_of(all, [](const Graph::Instruction& each) { return each.signature->may_fail; });
   signature.compound = all.size() > 1 || (all.size() == 1 && all[0].signature->compound);
   signature.definition = graph;
 }

@@ -16,8 +16,10 @@ struct Body {
     ArrayPtr array;
   };
 
-  /// The part of a scope between `arguments` and `outputs`. The arguments are the first inputs.
-  Body(const Scope& scope, std::span<const ArrayPtr> arguments, std::span<const ArrayPtr> outputs);
+  /// The part of a scope between `arguments` and `outputs`. The arguments are the first inputs. It also runs the
+  /// `checks`, whether or not an output needs them.
+  Body(const Scope& scope, std::span<const ArrayPtr> arguments, std::span<const ArrayPtr> outputs,
+       std::span<const NodePtr> checks = {});
 
   /// The operands of one call. `rekey` gives the random key to use for each recorded one; by default it is the same.
   Arrays bind(Arrays arguments, const std::function<int64_t(int64_t recorded)>& rekey = {}) const;

@@ -46,17 +46,26 @@ class Tracer {
     reach_operands();
     Graph& graph = trace_.graph;
     graph.instructions.reserve(nodes_.size());
+    c10::SmallVector<uint64_t, 2> threads;
     for (const NodePtr& node : nodes_) {
       node->visit.id = graph.result_count;
-      graph.instructions.push_back(
-          {node->signature, static_cast<int>(graph.operands.size()), graph.result_count, node->offset, node->source});
-      trace_.threads.push_back(node->thread);
+      auto thread = static_cast<int>(std::ranges::find(threads, node->thread) - threads.begin());
+      if (thread == std::ssize(threads)) threads.push_back(node->thread);
+      for (const Write& write : node->writes) {
+        if (write.storage.expired()) continue;
+        trace_.writes.push_back(
+            {{static_cast<int>(graph.instructions.size()), write.result, write.operand}, write.created_at});
+      }
+      if (node->awaits_check) trace_.checks.push_back(node);
+      graph.instructions.push_back({node->signature, static_cast<int>(graph.operands.size()), graph.result_count,
+                                    node->offset, node->source, thread});
       graph.result_count += static_cast<int>(node->results.size());
       for (const ArrayPtr& operand : node->operands) {
         graph.operands.push_back(id_of(operand));
         ++operand->visit.uses;
       }
     }
+    trace_.thread_count = threads.size();
   }
 
   void add_output(ArrayPtr array) {
@@ -82,18 +91,14 @@ class Tracer {
     if (std::ranges::none_of(trace_.inputs, lost)) return std::nullopt;
     std::vector<NodePtr> survivors;
     for (const NodePtr& node : nodes_) {
-      auto* cause = std::ranges::find_if(node->operands, lost);
-      for (const auto& weak : node->results) {
+      if (std::exception_ptr cause = node->poisoned_operand()) node->lose(cause);
+      auto is_pending = [](const auto& weak) {
         ArrayPtr result = weak.lock();
-        if (!result || !result->node) continue;
-        if (cause == node->operands.end()) {
-          survivors.push_back(result->node);
-        } else {
-          result->poison = (*cause)->poison;
-          result->node.reset();
-        }
-      }
+        return result && result->node;
+      };
+      if (node->awaits_check || std::ranges::any_of(node->results, is_pending)) survivors.push_back(node);
     }
+    settle_checks();
     return survivors;
   }
 
@@ -115,6 +120,7 @@ class Tracer {
       if (constant_numbers && input.kind == Graph::Input::Kind::Number)
         input.constant = std::make_shared<Number>(*trace_.inputs[i]->number);
     }
+    trace_.nodes = std::move(nodes_);
     return std::move(trace_);
   }
 
@@ -176,8 +182,14 @@ std::string Graph::key() const {
     if (input.constant) input.constant->append_to(key += 'c');
   }
   for (const Instruction& instruction : instructions) append(key, instruction.signature->id);
+  append(key, guards.size());
+  append(key, follows_checks);
+  key.append(reinterpret_cast<const char*>(guards.data()), guards.size() * sizeof(Guard));
   for (const auto* ids : {&operands, &outputs}) {
     key.append(reinterpret_cast<const char*>(ids->data()), ids->size() * sizeof(int));
+  }
+  if (!guards.empty() && std::ranges::any_of(instructions, &Instruction::thread)) {
+    for (const Instruction& instruction : instructions) append(key, instruction.thread);
   }
   return key;
 }
@@ -188,13 +200,8 @@ std::string Graph::key_with_offsets() const {
   return whole;
 }
 
-std::vector<bool> Graph::outputs_after(std::span<const size_t> failed) const {
-  std::vector<bool> reached(instructions.size());
-  for (size_t instruction : failed) reached[instruction] = true;
-  auto touched = [&](int id) -> bool { return id >= 0 && reached[producer(id)]; };
-  for (size_t i = 0; i < instructions.size(); ++i)
-    reached[i] = reached[i] || std::ranges::any_of(operands_of(instructions[i]), touched);
-  return hlo::map_vector(outputs, touched);
+std::span<const Graph::Guard> Graph::guards_of(size_t instruction) const {
+  return std::ranges::equal_range(guards, static_cast<int>(instruction), {}, &Guard::instruction);
 }
 
 Trace trace_to_run(std::vector<NodePtr> roots) {
@@ -219,10 +226,14 @@ std::vector<NodePtr> nodes_needed_by(std::span<const ArrayPtr> arrays) {
 
 Trace trace_to_print(std::span<const ArrayPtr> outputs) { return Tracer().finish(outputs); }
 
-Trace trace_scope(const Scope& scope, std::span<const ArrayPtr> arguments, std::span<const ArrayPtr> outputs) {
+Trace trace_scope(const Scope& scope, std::span<const ArrayPtr> arguments, std::span<const ArrayPtr> outputs,
+                  std::span<const NodePtr> checks) {
   Tracer tracer(scope.start);
   for (const ArrayPtr& argument : arguments) tracer.add_input(argument);
-  return tracer.finish(outputs);
+  for (const NodePtr& check : checks) tracer.reach(check);
+  Trace trace = tracer.finish(outputs);
+  trace.graph.guards.assign(trace.writes.begin(), trace.writes.end());
+  return trace;
 }
 
 Arrays replay(const Graph& graph, const Arrays& inputs) {

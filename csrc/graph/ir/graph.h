@@ -24,6 +24,12 @@ struct Graph {
     int first_operand, first_result;
     int64_t offset;
     SourcePtr source;
+    /// Which of the graph's threads recorded it, in the order of their first instructions.
+    int thread = 0;
+  };
+  /// The instruction's result is this operand instead, if it or an earlier one of its thread has failed.
+  struct Guard {
+    int instruction, result, operand;
   };
 
   /// A value's id is `~i` for input i, and `first_result + i` for result i of an instruction.
@@ -40,15 +46,24 @@ struct Graph {
   std::string key() const;
   /// Equal for bodies that differ at most in their instructions' sources.
   std::string key_with_offsets() const;
-  /// Whether each output depends on one of these instructions.
-  std::vector<bool> outputs_after(std::span<const size_t> instructions) const;
+  std::span<const Guard> guards_of(size_t instruction) const;
 
   std::vector<Input> inputs;
   std::vector<Instruction> instructions;
   std::vector<int> operands;
   std::vector<int> outputs;
+  /// In the order of their instructions.
+  std::vector<Guard> guards;
+  /// Whether the guards also heed a failure of the run before, which is the program's last argument.
+  bool follows_checks = false;
   int result_count = 0;
 };
+
+/// Whether it is a replayed step, whose body has the guards of its writes.
+inline bool guards_itself(const Signature& signature) {
+  const auto* body = signature.get<GraphPtr>();
+  return body != nullptr && !(*body)->guards.empty();
+}
 
 /// The inputs of one of the bodies of a branch or a loop: `arguments`, then its trailing operands, of which the random
 /// keys go through `fold`.
@@ -65,15 +80,27 @@ Items inputs_of_body(const Signature& signature, size_t body, Items arguments, c
 
 /// A graph with the data that it stands for.
 struct Trace {
+  /// A write to a storage that is still alive.
+  struct Write : Graph::Guard {
+    uint64_t created_at;
+    bool guarded = false;
+  };
+
+  bool is_empty() const { return outputs.empty() && checks.empty(); }
+
   Graph graph;
   std::vector<ArrayPtr> inputs, outputs;
-  /// That recorded each instruction.
-  std::vector<uint64_t> threads;
+  /// One for each instruction, and those of them that await their checks.
+  std::vector<NodePtr> nodes, checks;
+  std::vector<Write> writes;
+  size_t thread_count = 0;
 };
 
 struct Failure {
   std::exception_ptr error;
   std::vector<size_t> instructions;  // Empty if the whole run failed.
+  /// Whether the guards saw it. They don't see one of our own kernels run out of memory.
+  bool stops_writes = true;
 };
 
 // These four need `state_mutex`.
@@ -86,8 +113,9 @@ Trace trace_to_run(std::vector<NodePtr> roots);
 /// All that `outputs` need, with just those outputs.
 Trace trace_to_print(std::span<const ArrayPtr> outputs);
 /// The part of a scope between `arguments` and `outputs`. The inputs are the arguments, then whatever else it uses.
-/// An argument may be a result of one of its nodes.
-Trace trace_scope(const Scope& scope, std::span<const ArrayPtr> arguments, std::span<const ArrayPtr> outputs);
+/// An argument may be a result of one of its nodes. It has the `checks`, and a guard for each write to the outside.
+Trace trace_scope(const Scope& scope, std::span<const ArrayPtr> arguments, std::span<const ArrayPtr> outputs,
+                  std::span<const NodePtr> checks);
 
 /// Records the graph's instructions again, on other inputs, and returns its outputs.
 Arrays replay(const Graph& graph, const Arrays& inputs);

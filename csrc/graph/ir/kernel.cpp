@@ -1,5 +1,6 @@
 #include "graph/ir/kernel.h"
 
+#include <algorithm>
 #include <map>
 #include <ranges>
 
@@ -93,8 +94,17 @@ std::vector<const Kernel*> kernels_for(const Settings& settings, const Signature
   return found;
 }
 
+bool calls_out(const Settings& settings, const Signature& signature) {
+  if (signature.get<KernelPtr>() != nullptr) return true;
+  if (!std::ranges::all_of(user_kernels(settings, signature, "CPU"), &Kernel::needs_xla)) return true;
+  return std::ranges::any_of(signature.bodies(), [&](const GraphPtr& body) {
+    return std::ranges::any_of(body->instructions, [&](auto& each) { return calls_out(settings, *each.signature); });
+  });
+}
+
 const Kernel* interpreter_kernel_for(const Settings& settings, const Signature& signature) {
-  return settings.verify_kernels || signature.checks ? nullptr : builtin_kernel_for(settings, signature, kInterpreter);
+  if (settings.verify_kernels || signature.checks || signature.checks_numbers) return nullptr;
+  return builtin_kernel_for(settings, signature, kInterpreter);
 }
 
 std::vector<const Kernel*> export_kernels_for(const Settings& settings, const Signature& signature) {

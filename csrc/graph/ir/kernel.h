@@ -25,6 +25,8 @@ struct Replacement {
   std::vector<Number> constants{};
   /// Or else the op stays a composite, under this name.
   std::string composite{};
+  /// Whether the function is PyTorch's or a user's, and so may throw for bad data.
+  bool may_throw = false;
   /// For a function: pairs of a result and the operand that it overwrites, in order. Both have the same strides.
   std::vector<std::pair<size_t, size_t>> overwrites{};
 };
@@ -58,6 +60,8 @@ bool is_composite(const Settings& settings, const Signature& signature);
 /// The kernels to try for this signature on the current platform: the users', newest first, then the built-in one.
 std::vector<const Kernel*> kernels_for(const Settings& settings, const Signature& signature,
                                        const Signature* producer = nullptr);
+/// Whether it or one of its bodies may call a fallback, or a function of the user's.
+bool calls_out(const Settings& settings, const Signature& signature);
 /// Null for an op that checks its data, and while kernels are verified, so that ATen alone computes their references.
 const Kernel* interpreter_kernel_for(const Settings& settings, const Signature& signature);
 /// Those that users have registered for exports, newest first.

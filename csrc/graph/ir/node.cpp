@@ -10,6 +10,7 @@
 
 #include "config/callbacks.h"
 #include "config/settings.h"
+#include "graph/ir/writes.h"
 #include "runtime/free_list.h"
 
 namespace lazuli::graph {
@@ -55,7 +56,8 @@ struct Pending {
     return rarest == counts.end() ? 0 : rarest->first;
   }
 
-  std::vector<std::weak_ptr<Node>> nodes;
+  std::vector<std::weak_ptr<Node>> nodes, handed_over;
+  std::vector<NodePtr> checks;
   size_t next_compaction = 1024;
   int64_t uploaded = 0;
   size_t recorded_while_full = 0;
@@ -66,6 +68,13 @@ struct Pending {
 Pending& pending() {
   static auto* instance = new Pending;
   return *instance;
+}
+
+void add_living(const std::vector<std::weak_ptr<Node>>& nodes, std::vector<NodePtr>& living) {
+  living.reserve(living.size() + nodes.size());
+  for (const auto& weak : nodes) {
+    if (NodePtr node = weak.lock()) living.push_back(std::move(node));
+  }
 }
 
 ScopePtr innermost_scope(const Signature& signature, const Arrays& operands) {
@@ -99,6 +108,22 @@ Node::~Node() {
     own.pop_back();
   }
   orphans = nullptr;
+}
+
+std::exception_ptr Node::poisoned_operand() const {
+  const auto* lost = std::ranges::find_if(operands, [](const ArrayPtr& array) { return array->poison != nullptr; });
+  return lost == operands.end() ? nullptr : (*lost)->poison;
+}
+
+void Node::lose(const std::exception_ptr& poison) {
+  for (const auto& weak : results) {
+    ArrayPtr result = weak.lock();
+    if (!result || !result->node) continue;
+    result->poison = poison;
+    result->node.reset();
+  }
+  writes.clear();
+  awaits_check = false;
 }
 
 std::mutex& state_mutex() {
@@ -164,11 +189,19 @@ Arrays record(SignaturePtr signature, Arrays operands, int64_t offset) {
     auto [file, line] = callbacks().user_line();
     node->source = std::make_shared<Source>(Source{file, line});
   }
-  if (scope) return results;
+  if (scope) {
+    if (node->signature->may_fail) scope->checks.push_back(node);
+    return results;
+  }
   node->thread = user_thread();
+  node->differentiates = torch::autograd::get_current_node() != nullptr;
 
   std::lock_guard lock(state_mutex());
+  if (std::exception_ptr poison = node->poisoned_operand(); poison && !is_stopped(node->thread))
+    std::rethrow_exception(poison);
   Pending& all = pending();
+  node->awaits_check = node->signature->may_fail;
+  if (node->awaits_check) all.checks.push_back(node);
   all.nodes.push_back(node);
   if (all.nodes.size() >= all.next_compaction) {
     all.compact();
@@ -180,16 +213,30 @@ Arrays record(SignaturePtr signature, Arrays operands, int64_t offset) {
 
 std::vector<NodePtr> peek_pending() {
   std::vector<NodePtr> nodes;
-  nodes.reserve(pending().nodes.size());
-  for (const auto& weak : pending().nodes) {
-    if (NodePtr node = weak.lock()) nodes.push_back(std::move(node));
-  }
+  add_living(pending().nodes, nodes);
   return nodes;
 }
+
+std::vector<NodePtr> nodes_not_run() {
+  std::vector<NodePtr> nodes;
+  add_living(pending().handed_over, nodes);
+  add_living(pending().nodes, nodes);
+  return nodes;
+}
+
+const std::vector<NodePtr>& pending_checks() { return pending().checks; }
+
+void settle_checks(std::span<const NodePtr> nodes) {
+  for (const NodePtr& node : nodes) node->awaits_check = false;
+  std::erase_if(pending().checks, [](const NodePtr& node) { return !node->awaits_check; });
+}
+
+void forget_handed_over() { std::erase_if(pending().handed_over, std::mem_fn(&std::weak_ptr<Node>::expired)); }
 
 std::vector<NodePtr> take_pending() {
   std::vector<NodePtr> nodes = peek_pending();
   Pending& all = pending();
+  std::ranges::move(all.nodes, std::back_inserter(all.handed_over));
   all.nodes.clear();
   all.compact();
   all.uploaded = 0;
@@ -200,7 +247,7 @@ std::vector<NodePtr> take_pending() {
 
 bool anything_pending() {
   std::lock_guard lock(state_mutex());
-  return !std::ranges::all_of(pending().nodes, std::mem_fn(&std::weak_ptr<Node>::expired));
+  return !pending().checks.empty() || !std::ranges::all_of(pending().nodes, std::mem_fn(&std::weak_ptr<Node>::expired));
 }
 
 bool should_launch_before(const Signature& next) {

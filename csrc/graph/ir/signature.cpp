@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <set>
 #include <span>
 
 namespace lazuli::graph {
@@ -109,7 +110,7 @@ void define_by_lowering(Signature& signature, const lowering::Lowering& lowering
   hlo::Values results = lowering::run(lowering, call);
 
   signature.definition = &lowering;
-  signature.checks = !call.checks.empty();
+  signature.may_fail = signature.checks = !call.checks.empty();
   for (const hlo::Value& result : results) {
     auto same = std::ranges::find(operands, result.id(), &hlo::Value::id);
     signature.forwarded.push_back(same == operands.end() ? -1 : static_cast<int>(same - operands.begin()));
@@ -119,6 +120,19 @@ void define_by_lowering(Signature& signature, const lowering::Lowering& lowering
   signature.compound = is_compound(body);
   signature.opaque = body.has("chlo.");
   signature.has_products = body.has("stablehlo.dot_general") || body.has("stablehlo.convolution");
+}
+
+std::vector<bool> checked_operands(const Signature& signature) {
+  hlo::Function function(hlo::kCpuPlatform);
+  auto argument = [&](const Geometry& operand) { return function.add_argument(operand.type); };
+  hlo::Values operands = hlo::map_vector(signature.operands, argument);
+  lowering::LoweringCall call = make_call(signature, operands);
+  lowering::run(**signature.get<const lowering::Lowering*>(), call);
+  std::set<int> used;
+  function.finish(hlo::map_vector(call.checks, &lowering::Check::failed)).body.walk([&](const hlo::Op& op) {
+    for (const hlo::Value& value : op.operands) used.insert(value.id());
+  });
+  return hlo::map_vector(operands, [&](const hlo::Value& operand) { return used.contains(operand.id()); });
 }
 
 }  // namespace lazuli::graph

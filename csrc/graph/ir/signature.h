@@ -138,6 +138,10 @@ struct Signature {
 
   /// Whether the definition has run-time checks, such as of index bounds.
   bool checks = false;
+  /// Whether its lowering checks only Python numbers. The recorder does that instead, so they are not among those.
+  bool checks_numbers = false;
+  /// Whether it has run-time checks, or a fallback.
+  bool may_fail = false;
   /// Whether the definition is more than one StableHLO op.
   bool compound = true;
   /// Whether the lowering has a CHLO op, through which Shardy propagates nothing.
@@ -167,5 +171,7 @@ lowering::LoweringCall make_call(const Signature& signature, const hlo::Values& 
 /// Makes the lowering the definition. Running it once verifies it, and adds a trailing operand for each random key.
 /// Throws `lowering::Unsupported` if the lowering declines.
 void define_by_lowering(Signature& signature, const lowering::Lowering& lowering);
+/// For each operand, whether the lowering's checks depend on it.
+std::vector<bool> checked_operands(const Signature& signature);
 
 }  // namespace lazuli::graph

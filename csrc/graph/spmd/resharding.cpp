@@ -2,6 +2,8 @@
 
 #include <map>
 
+#include "graph/ir/writes.h"
+
 namespace lazuli::graph {
 namespace {
 
@@ -27,8 +29,9 @@ SignaturePtr signature_for(const Type& type, Resharding resharding) {
 
 }  // namespace
 
-const hlo::Sharding* known_sharding(const ArrayPtr& array) {
+const hlo::Sharding* known_sharding(const ArrayPtr& given) {
   std::lock_guard lock(state_mutex());
+  const ArrayPtr& array = assigned_value(given);
   if (array->buffer) return runtime::sharding_of(*array->buffer);
   if (!array->node) return nullptr;
   const auto* resharding = array->node->signature->get<Resharding>();

@@ -121,6 +121,7 @@ class Adapter final : public graph::Kernel {
     }
     // Whatever holds this function holds the signature too.
     if (threads_ == Threads::OfAten) {
+      replacement.may_throw = true;
       replacement.function = [&signature, replacement, run = kernel_.run](auto operands, auto results) {
         CleanState clean;
         if (runtime::inside_host_call()) runtime::set_aten_threads(runtime::thread_limit(), 0);

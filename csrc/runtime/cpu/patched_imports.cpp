@@ -16,13 +16,14 @@ namespace {
 struct Redirection {
   std::string_view name;
   void* replacement;
+  std::string_view library;
   bool done = false;
 };
 
 // NOLINTBEGIN(performance-no-int-to-ptr): ELF gives addresses as integers.
 int redirect(dl_phdr_info* library, size_t /*size*/, void* data) {
   auto& wanted = *static_cast<Redirection*>(data);
-  if (!std::string_view(library->dlpi_name).ends_with("/libjax_common.so")) return 0;
+  if (!std::string_view(library->dlpi_name).ends_with(wanted.library)) return 0;
   std::map<int64_t, uintptr_t> dynamic;
   uintptr_t read_only_begin = 0;
   uintptr_t read_only_end = 0;
@@ -76,8 +77,8 @@ int bind_to_one(int socket, const sockaddr* asked, socklen_t length) {
 
 }  // namespace
 
-bool redirect_import(std::string_view name, void* replacement) {
-  Redirection wanted{name, replacement};
+bool redirect_import(std::string_view name, void* replacement, std::string_view library) {
+  Redirection wanted{name, replacement, library};
   dl_iterate_phdr(redirect, &wanted);
   return wanted.done;
 }

@@ -6,6 +6,7 @@
 
 #include "config/settings.h"
 #include "runtime/cpu/block_cache.h"
+#include "runtime/cpu/denormals.h"
 #include "runtime/cpu/host.h"
 #include "runtime/cpu/host_call.h"
 
@@ -53,6 +54,8 @@ void register_with_plugin(const Client& c, std::string_view target, void* handle
 py::object make_cpu_client(const Client& c) {
   const ClientConfig& config = c.config;
   register_on_cpu(kHostCallTarget, host_call_handler());
+  register_on_cpu(kDenormalModeTarget, denormal_mode_handler());
+  keep_denormals();
   if (config.block_cache) install_block_cache();
   // XLA reads its flags once, when they are first needed. The user's come last, and win.
   Variable flags("XLA_FLAGS", hlo::str("--xla_cpu_collective_timeout_seconds=", config.timeout_seconds,
@@ -83,6 +86,7 @@ py::object load_plugin(const Client& c) {
 
 py::object make_plugin_client(Client& c) {
   c.plugin = load_plugin(c);
+  keep_denormals();
   if (c.takes_handlers()) register_with_plugin(c, kHostCallTarget, cuda_host_call_handler());
   // By default, the thread that launches a run would enqueue each of its kernels on the GPU.
   constexpr const char* kAsynchronous = "PJRT_GPU_ENABLE_ASYNC_DISPATCH";

@@ -15,6 +15,8 @@ CompileOptions cpu_options(const Client& c, const hlo::Module& module, const Pla
     options["xla_cpu_enable_concurrency_optimized_scheduler"] = false;
   }
   options["xla_disable_hlo_passes"] = disabled;
+  // What becomes of denormal numbers is left to the processor's mode. The plugin's older XLA lacks the option.
+  if (c.config.platform == "CPU") options["xla_cpu_ftz"] = false;
   // The older code generator compiles twice as fast, runs no slower, and is the one that heeds the vector width.
   constexpr int kPjrtOfJaxlib0_10 = 112;
   bool has_older_generator = c.config.platform == "CPU"

@@ -5,11 +5,13 @@
 
 #include "config/settings.h"
 #include "runtime/cpu/block_cache.h"
+#include "runtime/cpu/denormals.h"
 #include "runtime/cpu/host.h"
 #include "runtime/disk_cache.h"
 #include "runtime/free_list.h"
 #include "runtime/gpu_caches.h"
 #include "runtime/jaxlib/client.h"
+#include "stablehlo/cpu_forms.h"
 #include "stablehlo/movement.h"
 #include "stablehlo/safeguards.h"
 
@@ -140,6 +142,7 @@ Executable::Executable(hlo::Module module, const std::vector<hlo::Type>& results
   start_client();
   std::string stablehlo = [&] {
     WithoutGil released;
+    if (client().has_xla_cpu_compiler) use_cpu_forms(module);
     add_safeguards(module);
     return module.text();
   }();
@@ -201,6 +204,7 @@ Executable::Arguments Executable::prepare(std::vector<BufferPtr> buffers) const 
 
 std::vector<BufferPtr> Executable::execute(const Arguments& arguments, std::span<const int> donated) const {
   age_cached_blocks();
+  if (client().config.platform == "CPU") follow_denormal_mode();
   return with_python("run a graph", [&] {
     auto interrupt = c10::make_scope_exit([&] {
       if (arguments.interrupted) PyErr_SetInterrupt();

@@ -12,7 +12,8 @@ from torch_xla._src import config, patches
 from torch_xla._src.cluster import peers
 from torch_xla._src.composites import op_list
 from torch_xla._src.diagnostics import explain
-from torch_xla._src.runtime import compiled_region, plugins, versions, world
+from torch_xla._src.patches import sparse_adam
+from torch_xla._src.runtime import compiled_region, plugins, recovery, versions, world
 
 
 class FallbackWarning(UserWarning):
@@ -78,6 +79,8 @@ def install(version: Callable[[], str]) -> None:
         client_config=lambda: _client_config(version()),
         explain_error=peers.explain,
         agree_on_program=peers.agree_on_program,
+        drop_lost_state=recovery.drop_lost_state,
+        note_sparse_rows=sparse_adam.note_rows,
         user_line=_user_line,
         warn_of_fallback=lambda message: warnings.warn_explicit(message, FallbackWarning, *explain.user_line()),
         find_decomposition=_find_decomposition,

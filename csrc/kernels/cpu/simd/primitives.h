@@ -75,8 +75,10 @@ struct Primitives {
   float (*max)(const float* x, int64_t n);
   float (*sum)(const float* x, int64_t n);
   float (*dot)(const float* x, const float* y, int64_t n);
-  /// out = exp(x - shift), if `out` is not null, for x - shift below 88. Returns the sum.
+  /// out = exp(x - shift), if `out` is not null, for x - shift below 70. Returns the sum.
   float (*exp)(const float* x, float shift, float* out, int64_t n);
+  /// The same, with zero for a denormal number, as in the weights of eager's fused attention.
+  float (*exp_or_zero)(const float* x, float shift, float* out, int64_t n);
   /// out = (x - shift) * scale
   void (*rescale)(const float* x, float shift, float scale, float* out, int64_t n);
   /// out = (x - shift) * y

@@ -129,11 +129,17 @@ template <int kDistance = kLanes / 2>
   return reduce(n, 0, [](Vec a, Vec b) { return a + b; }, term);
 }
 
-/// e^x = 2^n e^r for x below 88, with a minimax polynomial for |r| <= ln(2) / 2. Far below zero, 2^n is exactly 0.
+/// What becomes of results below the least normal number. Some processors take a hundred cycles for each use of one.
+enum class Denormals : uint8_t { kKeep, kFlush };
+
+/// e^x = 2^n e^r for x below 70, with a minimax polynomial for |r| <= ln(2) / 2. Far below zero, 2^n is exactly 0.
+template <Denormals kDenormals = Denormals::kKeep>
 [[gnu::always_inline]] inline Vec exponential(Vec x) {
+  constexpr int kExtra = kDenormals == Denormals::kKeep ? 25 : 0;  // Doublings, which the last step takes back.
   // Adding this rounds to an integer, and leaves that plus the exponent's bias in the low bits.
-  constexpr float kRounder = 0x1.8p23F + 127;
-  x = splat(-88) > x ? splat(-88) : x;
+  constexpr float kRounder = 0x1.8p23F + 127 + kExtra;
+  constexpr float kLeast = -0.693147F * (127 + kExtra);
+  x = splat(kLeast) > x ? splat(kLeast) : x;
   const Vec shifted = x * 1.44269504F + kRounder;
   const Vec n = shifted - kRounder;
   const Vec r = (x - n * 0.693145752F) - n * 1.42860677e-6F;
@@ -142,7 +148,7 @@ template <int kDistance = kLanes / 2>
   const Vec square = r * r;
   const Vec tail =
       (0.499999934F + 0.166665204F * r) + square * ((0.04166839F + 0.00836873971F * r) + 0.0013814574F * square);
-  return power + power * (r + square * tail);
+  return (1 + (r + square * tail)) * power * (1.0F / (1 << kExtra));
 }
 
 /// Swaps the off-diagonal blocks of kBlock x kBlock lanes, then those twice as large, and so on.

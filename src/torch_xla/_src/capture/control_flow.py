@@ -53,6 +53,7 @@ class _Flow:
             wanted = is_differentiable(operand) if i < carried else operand.requires_grad
             argument.requires_grad_(wanted and torch.is_grad_enabled())
         self.outputs: list[list[Tensor]] = []  # Of each body.
+        self.checks: list[_XLAC.Checks] = []
         self.inputs: list[Tensor] = []  # The arguments, then a leaf for each closed-over tensor that needs a gradient.
         self.differentiable: list[bool] = []  # For each result.
         self.reached: list[bool] = []  # For each input, whether it gets a gradient.
@@ -60,7 +61,9 @@ class _Flow:
     def __call__(self, bodies: Sequence[Body], operands: Sequence[Tensor]) -> list[Tensor]:
         try:
             with capturing(self.capture):
-                self.outputs = [_dense(body(self.arguments)) for body in bodies]
+                for body in bodies:
+                    self.outputs.append(_dense(body(self.arguments)))
+                    self.checks.append(self.capture.take_checks())
             self.check()
             closed_over = self.capture.cut_gradients(self.arguments, [t for each in self.outputs for t in each])
             needed = closed_over or any(each.requires_grad for each in operands)
@@ -121,11 +124,12 @@ class _Cond(_Flow):
         self.reached = [a is not None or b is not None for a, b in zip(*found, strict=True)]
 
     def forward(self, operands: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        return self.capture.control_flow(_XLAC.ControlFlow.cond(), self.arguments, self.outputs, operands), [*operands]
+        flow = _XLAC.ControlFlow.cond()
+        return self.capture.control_flow(flow, self.arguments, self.outputs, self.checks, operands), [*operands]
 
     def backward(self, grads: Sequence[Tensor], saved: Sequence[Tensor]) -> list[Tensor]:
         arguments = [*self.arguments, *self.incoming]
-        return self.capture.control_flow(_XLAC.ControlFlow.cond(), arguments, self.gradients, [*saved, *grads])
+        return self.capture.control_flow(_XLAC.ControlFlow.cond(), arguments, self.gradients, [], [*saved, *grads])
 
 
 class _Scan(_Flow):
@@ -189,7 +193,7 @@ class _Scan(_Flow):
             empty = (torch.empty(0, *each.shape, dtype=each.dtype, device="xla") for each in outputs[carried:])
             return [*_dense(operands[:carried]), *empty]
         flow = _XLAC.ControlFlow.scan(carried, self.length, reverse)
-        return self.capture.control_flow(flow, arguments, [outputs], operands)
+        return self.capture.control_flow(flow, arguments, [outputs], [] if reverse else self.checks[-1:], operands)
 
 
 class _While(_Scan):
@@ -206,7 +210,7 @@ class _While(_Scan):
 
     def forward(self, operands: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         flow = _XLAC.ControlFlow.while_loop()
-        *results, count = self.capture.control_flow(flow, self.arguments, self.outputs, operands)
+        *results, count = self.capture.control_flow(flow, self.arguments, self.outputs, self.checks, operands)
         return results, [count, *operands]
 
     def backward(self, grads: Sequence[Tensor], saved: Sequence[Tensor]) -> list[Tensor]:

@@ -65,7 +65,7 @@ class CompositeCall:
             self.capture.set_open(False)
 
     def _end_body(self, outputs: Sequence[Tensor]) -> None:
-        self.outputs = list(outputs)
+        self.outputs, self._checks = list(outputs), self.capture.take_checks()
         if not torch.is_grad_enabled():
             return
         # The view gives even a closed-over tensor that is returned as is an autograd edge for `cut_gradients`.
@@ -90,7 +90,7 @@ class CompositeCall:
         description = self.name, self.version, self.attributes, self.narrow_attributes
         self.capture.set_open(True)
         try:
-            return self.capture.call(*description, self.arguments, self.outputs, list(operands), keys)
+            return self.capture.call(*description, self.arguments, self.outputs, self._checks, list(operands), keys)
         finally:
             self.capture.set_open(False)
 

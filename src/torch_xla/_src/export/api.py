@@ -44,7 +44,7 @@ class StableHLOGraphModule:
     def __init__(self, program: Program, options: StableHLOExportOptions | None = None) -> None:
         self._program = program
         self._options = options or StableHLOExportOptions()
-        self._compiled: _XLAC.ForeignProgram | None = None
+        self._compiled: dict[str, _XLAC.ForeignProgram] = {}  # By the module's text.
 
     def __call__(self, *args: object, **kwargs: object) -> Tensor | tuple[Tensor, ...]:
         """Return the results, flattened, on the device of the first argument: one tensor, or a tuple."""
@@ -54,12 +54,11 @@ class StableHLOGraphModule:
             raise TypeError(f"the exported program expected {len(ports)} tensors, but got {len(given)}")
         arguments = dict(zip(ports, given, strict=True))
         operands = [self._operand(port, arguments) for port in program.inputs]
-        if self._compiled is None:
-            like = [torch.empty(port.shape, dtype=port.dtype, device="meta") for port in program.outputs]
-            self._compiled = _XLAC.ForeignProgram(program.text, like)
+        if program.checks:
+            program.checks.raise_first(*self._run(program.checks.text, [program.checks.result()], operands))
 
         results = []
-        for port, output in zip(program.outputs, self._compiled(operands), strict=True):
+        for port, output in zip(program.outputs, self._run(program.text, program.outputs, operands), strict=True):
             if port.kind == "state":
                 program.values[port.name] = output
             elif port.kind == "argument":
@@ -67,6 +66,12 @@ class StableHLOGraphModule:
             else:
                 results.append(output.to(given[0].device if given else "cpu"))
         return results[0] if len(results) == 1 else tuple(results)
+
+    def _run(self, module: str, outputs: list[Port], operands: list[Tensor]) -> list[Tensor]:
+        if module not in self._compiled:
+            like = [torch.empty(port.shape, dtype=port.dtype, device="meta") for port in outputs]
+            self._compiled[module] = _XLAC.ForeignProgram(module, like)
+        return self._compiled[module](operands)
 
     def _operand(self, port: Port, arguments: Mapping[str, Tensor]) -> Tensor:
         values = self._program.values

@@ -16,7 +16,7 @@ import torch
 
 from torch_xla import _XLAC
 from torch_xla._src.data import atomic
-from torch_xla._src.export.program import KINDS, Port, Program
+from torch_xla._src.export.program import KINDS, Checks, Port, Program
 
 FORMAT, VERSION = "lazuli.stablehlo", 1
 MANIFEST = "functions/forward.meta"
@@ -85,8 +85,12 @@ def save(program: Program, root: Path, *, text: bool, weights: bool) -> None:
         module = _store(root, "functions", "bytecode", bytecode)
         outputs = [_describe(port) for port in program.outputs]
         manifest = {"format": FORMAT, "version": VERSION, "module": module, "inputs": inputs, "outputs": outputs}
+        names = [module, *(entry["file"] for entry in inputs if "file" in entry)]
+        if program.checks:
+            names.append(_store(root, "functions", "bytecode", _XLAC.portable_bytecode(program.checks.text)))
+            manifest["checks"] = {"module": names[-1], "errors": program.checks.errors}
         index.write(json.dumps(manifest | {"checksum": _checksum(manifest)}, indent=1).encode())
-        return [root / module, *(root / entry["file"] for entry in inputs if "file" in entry)]
+        return [root / name for name in names]
 
     def stored() -> list[Path]:
         return [path for path in root.glob("*/*") if _STORED_NAME.fullmatch(path.relative_to(root).as_posix())]
@@ -121,6 +125,9 @@ def load(root: Path) -> Program:
             if "file" in entry
         }
         program = Program(_XLAC.pretty_text(_fetch(root, manifest["module"])), inputs, outputs, values)
+        if checks := manifest.get("checks"):
+            errors = [(str(message), bool(is_index_error)) for message, is_index_error in checks["errors"]]
+            program.checks = Checks(_XLAC.pretty_text(_fetch(root, checks["module"])), errors)
         program.check()
         if "checksum" in manifest and manifest["checksum"] != _checksum(manifest):
             raise ValueError(f"{MANIFEST} has been changed since it was saved")

@@ -56,6 +56,27 @@ class Port:
 
 
 @dataclass
+class Checks:
+    """A module with the program's inputs, whose result has a row for each check: whether it fails, and at which value.
+
+    Each error is a message, in which that value replaces `{}`, and whether it is an IndexError.
+    """
+
+    text: str
+    errors: list[tuple[str, bool]]
+
+    def result(self) -> Port:
+        """Return the port of the module's one output."""
+        return Port("result", "checks", torch.int32, [len(self.errors), 2])
+
+    def raise_first(self, result: Tensor) -> None:
+        """Raise the error of the first check that has failed, if any has."""
+        for (message, is_index_error), (failed, value) in zip(self.errors, result.tolist(), strict=True):
+            if failed:
+                raise (IndexError if is_index_error else RuntimeError)(message.replace("{}", str(value)))
+
+
+@dataclass
 class Program:
     """A StableHLO module with the meaning of its inputs and outputs. `values` holds state and constants, by name."""
 
@@ -63,10 +84,13 @@ class Program:
     inputs: list[Port]
     outputs: list[Port]
     values: dict[str, Tensor]
+    checks: Checks | None = None
 
     def check(self) -> None:
         """Raise unless the ports agree with the module, each other and the values. XLA does not check their types."""
         input_types, output_types = _signature(self.text)
+        if self.checks and _signature(self.checks.text) != (input_types, [self.checks.result().mlir_type()]):
+            raise ValueError("expected checks that take the module's inputs, and give a row for each of their errors")
         for side, ports, types in (("input", self.inputs, input_types), ("output", self.outputs, output_types)):
             if len(ports) != len(types):
                 raise ValueError(f"the module has {len(types)} {side}s, but the manifest lists {len(ports)}")
@@ -143,7 +167,7 @@ def capture_program(
                     outputs.append(port)
         if not results:
             raise ValueError("the exported function should return or change at least one tensor")
-        text, others = capture.export(placeholders, results, inline_composites)
+        text, others, checks, errors = capture.export(placeholders, results, inline_composites)
     finally:
         capture.set_open(False)
 
@@ -154,4 +178,4 @@ def capture_program(
         else:
             inputs.append(Port.like("constant", f"constant {index}", constant))
             values[inputs[-1].name] = constant.cpu()
-    return Program(text, inputs, outputs, values)
+    return Program(text, inputs, outputs, values, Checks(checks, errors) if errors else None)

@@ -9,7 +9,16 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from torch_xla._src.composites import marker_kernels, markers, xla_ops
-from torch_xla._src.patches import accelerator, control_flow, libraries, optimizers, registration, shutdown, storage
+from torch_xla._src.patches import (
+    accelerator,
+    control_flow,
+    libraries,
+    optimizers,
+    registration,
+    shutdown,
+    sparse_adam,
+    storage,
+)
 from torch_xla._src.util import outside_dynamo
 
 EARLY, LATE = "at import", "at first use"
@@ -50,13 +59,14 @@ PATCHES = (
     Patch("device maps", EARLY, libraries.name_device_in_maps, "those of transformers and accelerate, once imported"),
     Patch("Lightning", EARLY, libraries.patch_lightning, "XLAPrecision, once imported"),
     Patch("type names", LATE, accelerator.accept_type_names, "Tensor.type"),
+    Patch("denormals", LATE, registration.launch_before_denormal_mode, "torch.set_flush_denormal"),
     Patch("exchange", LATE, storage.allow_exchange, "Tensor's DLPack methods, and the pickling of storages for queues"),
     Patch("flex_attention", LATE, registration.allow_flex_attention, "its device check and autocast, once imported"),
     Patch("control flow", LATE, control_flow.route_higher_order_ops, "cond, while_loop and scan, and their front end"),
     Patch("storages", LATE, storage.wrap_methods, "Tensor's deepcopy and pickling, and five methods of UntypedStorage"),
     Patch("fast optimizers", LATE, optimizers.allow_fast_paths, "the lists of foreach and fused devices and classes"),
     Patch("Adam", LATE, optimizers.fuse_adam, "torch.optim.adam._multi_tensor_adam"),
-    Patch("SparseAdam", LATE, optimizers.allow_sparse_adam, "SparseAdam.step"),
+    Patch("SparseAdam", LATE, sparse_adam.allow_dense_gradients, "SparseAdam.step"),
     Patch("optimizer steps", LATE, optimizers.hook_step, "a global optimizer post-step hook"),
     Patch("custom ops", LATE, registration.record_custom_ops, "CustomOpDef._register_to_dispatcher"),
     Patch(

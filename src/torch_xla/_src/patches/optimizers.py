@@ -1,6 +1,5 @@
 """Patches of `torch.optim`."""
 
-import contextlib
 import functools
 import itertools
 import operator
@@ -14,7 +13,6 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils import _foreach_utils
 
 from torch_xla import _XLAC
-from torch_xla._src.patches.import_hooks import wrap
 from torch_xla._src.runtime import compiled_region
 from torch_xla._src.runtime.step import sync_if_overdue
 from torch_xla._src.spmd import optimizer_sharding
@@ -81,35 +79,3 @@ def _after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
 def hook_step() -> None:
     """New optimizer state must be sharded like its parameter, and a loop that never syncs must still end its steps."""
     register_optimizer_step_post_hook(_after_step)
-
-
-def _lazy_adam(parameter: Tensor, grad: Tensor, state: dict[str, Any], group: dict[str, Any]) -> None:
-    if not state:
-        state.update(step=0, exp_avg=torch.zeros_like(parameter), exp_avg_sq=torch.zeros_like(parameter))
-    state["step"] += 1
-    used = grad.ne(0).any(tuple(range(1, grad.dim())), keepdim=True) if grad.dim() > 1 else grad != 0
-    first, second = group["betas"]
-    average, square = state["exp_avg"], state["exp_avg_sq"]
-    average.lerp_(-grad if group["maximize"] else grad, used * (1 - first))
-    square.lerp_(grad * grad, used * (1 - second))
-    step_size = group["lr"] * (1 - second ** state["step"]) ** 0.5 / (1 - first ** state["step"])
-    parameter.sub_(used * step_size * average / (square.sqrt() + group["eps"]))
-
-
-def allow_sparse_adam() -> None:
-    """An embedding's gradient is always dense, which SparseAdam refuses. It updates the rows that are not zero."""
-
-    def step(original: Any, self: torch.optim.SparseAdam, closure: Callable[[], object] | None = None) -> object:
-        with torch.enable_grad():
-            loss = closure and closure()
-        with contextlib.ExitStack() as stack, torch.no_grad():
-            for group in self.param_groups:
-                for parameter in group["params"]:
-                    if parameter.is_xla and parameter.grad is not None:
-                        _lazy_adam(parameter, parameter.grad, self.state[parameter], group)
-                        stack.callback(setattr, parameter, "grad", parameter.grad)
-                        parameter.grad = None
-            original(self)
-        return loss
-
-    wrap(torch.optim.SparseAdam, "step", step)

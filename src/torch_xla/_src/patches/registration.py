@@ -23,13 +23,23 @@ def add_device_module() -> None:
 
 def seed_with_torch() -> None:
     """`torch.manual_seed` must reach the device, and programs call it first."""
-    original = torch.random._seed_custom_device
 
-    def seed_custom_device(seed: int) -> None:
+    def seed_custom_device(original: Callable[[int], None], seed: int) -> None:
         devices.manual_seed(seed)
         original(seed)
 
-    torch.random._seed_custom_device = seed_custom_device
+    wrap(torch.random, "_seed_custom_device", seed_custom_device)
+
+
+def launch_before_denormal_mode() -> None:
+    """A graph runs in the mode of its launch, so what was recorded in the old mode must not wait for the new one."""
+
+    def set_flush_denormal(original: Callable[[bool], bool], mode: bool) -> bool:
+        if not _XLAC.in_bad_fork():
+            _XLAC.sync(True, "torch.set_flush_denormal")
+        return original(mode)
+
+    wrap(torch, "set_flush_denormal", set_flush_denormal)
 
 
 def _openxla(module: torch.fx.GraphModule, example_inputs: list[object]) -> Callable[..., object]:
