@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pydoc_data.topics import topics
 
 import torch
@@ -271,6 +272,34 @@ def notebook(device: str, start: Start) -> list[float]:
         print(result)
         values.append(result.cpu().cdouble().abs().mean().item())
     return values
+
+
+def _rows(count: int, device: str, start: Start) -> list[float]:
+    """A replay buffer with rows of 4 KB: 20,000 steps that each add to one row, set another and read a sample."""
+    table, row = torch.ones(count, 1024, device=device), torch.ones(1024, device=device)
+    total = 0.0
+    for i in range(20_001):
+        table[i] += row
+        table[i + 1] = row * i
+        total += table[(torch.arange(8) * i // 8).to(device)].mean().item()
+        if i == 0:  # What the first step imports would hide the others.
+            start()
+    return [total]
+
+
+def _views(count: int, device: str, start: Start) -> list[float]:
+    """Taking batches off the front of a tensor, each from what is left of it."""
+    rest = torch.arange(8.0 * count).to(device)
+    total = rest[:8].sum().item()
+    start()
+    while len(rest):
+        batch, rest = rest[:8], rest[8:]
+        total += batch.sum().item()
+    return [total]
+
+
+JOBS |= {"rows": partial(_rows, 25_000), "rows_10x": partial(_rows, 250_000)}
+JOBS |= {"views": partial(_views, 4_000), "views_10x": partial(_views, 40_000)}
 
 
 def _main(name: str, device: str) -> None:

@@ -35,8 +35,8 @@ Value log_of_any(const Value& x, DType /*result*/) {
 }
 
 Value rsqrt_of_any(const Value& x, DType /*result*/) {
-  Value tiny = x < least_normal(x);
-  return rsqrt(x * either(tiny, x, std::exp2(kShift), 1)) * either(tiny, x, std::exp2(kShift / 2), 1);
+  target().needs_safeguards = true;  // XLA would make it its own again.
+  return 1 / sqrt(x);
 }
 
 [[maybe_unused]] Value truncate_as_x86(const Value& x, DType result) {
@@ -52,7 +52,7 @@ Form form_of(const Op& op) {
 #ifdef __x86_64__
   if (op.name == "stablehlo.convert" && (result == DType::I32 || result == DType::I64)) return truncate_as_x86;
 #endif
-  if (result != DType::F32 && result != DType::F64) return nullptr;
+  if (!op.needs_safeguards || (result != DType::F32 && result != DType::F64)) return nullptr;
   if (op.name == "stablehlo.exponential") return exp_of_any;
   if (op.name == "stablehlo.rsqrt") return rsqrt_of_any;
   return op.name == "stablehlo.log" ? log_of_any : nullptr;
@@ -62,7 +62,7 @@ Form form_of(const Op& op) {
 void splice(Form form, const Op& op, int& next_id, std::vector<Op>& ops) {
   Function function(kCpuPlatform);
   function.location = op.location;
-  function.target.needs_safeguards = op.needs_safeguards;
+  function.target.needs_safeguards = false;  // No rewrite sees through a select.
   Block body = function.finish({form(function.add_argument(op.operands[0].type()), op.results[0].dtype())}).body;
   auto renumber = [&](Value& value) {
     if (value.id() == body.arguments[0].id()) {

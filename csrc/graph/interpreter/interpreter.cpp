@@ -233,11 +233,15 @@ class Interpreter {
     const Method& method = *in_use.method;
     const Offer* kernel = method.find_kernel(operands);
     if ((kernel != nullptr || method.composite) && !repeating_) ++in_use.calls.at(kernel != nullptr ? 1 : 0);
+    auto is_valid = [&] {
+      return method.aten != nullptr && method.aten->can_validate() &&
+             method.aten->is_valid(*signature, tensors_of(operands));
+    };
+    bool only_checks = std::ranges::none_of(uses.first(signature->results.size()), std::identity());
+    if (only_checks && is_valid()) return {};
     if (kernel == nullptr) return run_definition(signature, method, operands);
 
-    // A kernel need not make the definition's checks.
-    bool unchecked = signature->checks && (method.aten == nullptr || !method.aten->can_validate() ||
-                                           !method.aten->is_valid(*signature, tensors_of(operands)));
+    bool unchecked = signature->checks && !is_valid();  // A kernel need not make the definition's checks.
     Tensors expected;
     if (settings_->verify_kernels || unchecked) {
       auto restore = c10::make_scope_exit([&, outer = std::exchange(repeating_, true)] { repeating_ = outer; });
