@@ -22,14 +22,8 @@ LOWER_POINTWISE("sigmoid", sigmoid);
 LOWER_POINTWISE("sigmoid_backward", [](V grad, V y) { return grad * conj((1 - y) * y); });
 LOWER_POINTWISE("tanh_backward", [](V grad, V y) { return grad * conj(1 - y * y); });
 
-// A platform may flush the sigmoid alone. The exponential stays plain, so that XLA shares it with the gradient's.
-LOWER_POINTWISE("silu", [](V x) {
-  auto plain_exp = [](V y) {
-    Override plain(target().needs_safeguards, false);
-    return exp(y);
-  };
-  return x / (plain_exp(-x) + 1);
-});
+// An accelerator may flush the sigmoid alone. On a CPU it is not flushed, and XLA shares it with the gradient.
+LOWER_POINTWISE("silu", [](V x) { return target().has_xla_cpu_compiler ? x * sigmoid(x) : x / (exp(-x) + 1); });
 LOWER_POINTWISE("silu_backward", [](V grad, V x) {
   Value s = sigmoid(x);
   return grad * conj(s * (1 + x * (1 - s)));

@@ -52,7 +52,7 @@ Form form_of(const Op& op) {
 #ifdef __x86_64__
   if (op.name == "stablehlo.convert" && (result == DType::I32 || result == DType::I64)) return truncate_as_x86;
 #endif
-  if (!op.needs_safeguards || (result != DType::F32 && result != DType::F64)) return nullptr;
+  if (result != DType::F32 && result != DType::F64) return nullptr;
   if (op.name == "stablehlo.exponential") return exp_of_any;
   if (op.name == "stablehlo.rsqrt") return rsqrt_of_any;
   return op.name == "stablehlo.log" ? log_of_any : nullptr;

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import torch_xla
+import torch_xla.core.xla_model as xm
 from tests.helpers import assert_same_as_cpu, compiles, run_python
 from torch_xla.experimental.scan import scan
 
@@ -230,6 +231,24 @@ def test_an_update_with_one_bad_index_writes_nothing(update):
     with pytest.raises((IndexError, RuntimeError), match="out of bounds"):
         x.cpu()
     assert x.tolist() == [[1, 1]] * 3
+
+
+def test_a_buffer_that_was_never_written_outlives_a_bad_first_row():
+    buffer = torch.empty(2, 1, device="xla")
+    buffer[0] = bad_lookup()
+    with pytest.raises(IndexError):
+        torch_xla.sync(wait=True)
+    buffer[1] = 3
+    assert buffer[1].item() == 3
+
+
+def test_the_closures_of_a_failed_step_do_not_run():
+    bad = bad_lookup()
+    torch_xla.sync()
+    xm.add_step_closure(print, [bad + 1])
+    with pytest.raises(IndexError):
+        torch_xla.sync(wait=True)
+    torch_xla.sync()
 
 
 def test_a_small_write_that_is_read_waits_for_the_checks_before_it():

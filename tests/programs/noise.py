@@ -129,15 +129,14 @@ class Noise(TorchDispatchMode):
                 spread = error * before[0].double().nan_to_num(0, 0, 0).abs()
                 y = y.masked_fill(y.abs() < spread, 0) if self.drops else y + spread * self.uniform(y)
             if name == "native_layer_norm" and result is returned[0]:
-                y += torch.finfo(accumulator).eps * shift_of_layer_norm(before, returned) * self.uniform(y)
+                spread = torch.finfo(accumulator).eps * shift_of_layer_norm(before, returned).abs()
+                y = y.masked_fill(y.abs() <= spread, 0) if self.drops else y + spread * self.uniform(y)
             if name in LOGARITHMS_OF_SUMS:
                 y = y.masked_fill(y.abs() < error, 0) if self.drops else y + error * self.uniform(y)
             if name == "convolution_backward" and result is returned[1] and self.drops:
                 y = y.masked_fill(~y.isfinite() & ~meets_non_finite(before), 0)
             if is_unspecified:
                 y = y.where(y.isfinite(), self.non_finite)
-            if name in ROUNDED_OPERANDS and self.drops:  # A fused attention has no denormal weights.
-                y = y.masked_fill(y.abs() < torch.finfo(accumulator).tiny, 0)
             result.copy_(y)
         return returned
 

@@ -1,5 +1,6 @@
 """Collectives and data parallelism. Each process of a job runs these, in step with the others."""
 
+import contextlib
 import copy
 
 import pytest
@@ -285,6 +286,16 @@ def test_optimizer_step_averages_what_the_loader_feeds():
 def test_bad_collectives_raise_before_anyone_waits(call, message):
     with pytest.raises(ValueError, match=message):
         call(torch.ones(7, device="xla"))
+
+
+def test_a_rank_that_meets_bad_data_takes_part_in_the_step_and_alone_takes_it_back():
+    table, total = torch.tensor([1.0, 2.0]).to("xla"), torch.zeros(1).to("xla")
+    total += xm.all_reduce("sum", table[torch.tensor([5 if RANK == 0 else 0]).to("xla")])
+    with pytest.raises(IndexError) if RANK == 0 else contextlib.nullcontext():
+        torch_xla.sync(wait=True)
+    assert total.item() == (0 if RANK == 0 else SIZE + 1)  # The bad index was clamped.
+    dist.broadcast(total, 0)
+    assert total.item() == 0
 
 
 def test_zero_redundancy_trains_as_one_process_does_and_resumes():

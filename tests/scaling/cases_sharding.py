@@ -132,6 +132,27 @@ def test_fallbacks_and_bad_indices_work_on_sharded_operands():
         rows.cpu()
 
 
+def test_a_bad_index_on_one_device_stops_the_writes_of_all():
+    table = nn.Embedding(8, 4).to("xla")
+    xs.mark_sharding(table.weight, mesh(), ("x", "y"))
+    optimizer = torch.optim.AdamW(table.parameters())
+
+    def step(last):
+        table(sharded(torch.tensor([0, 1, 2, last]), ("x", "y"))).square().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        torch_xla.sync()
+
+    step(3)
+    tensors = table.weight, optimizer.state[table.weight]["exp_avg"]
+    before = [(each.tolist(), spec(each)) for each in tensors]
+    with pytest.raises(IndexError):
+        step(9)
+        step(3)
+        torch_xla.sync(wait=True)
+    assert [(each.tolist(), spec(each)) for each in tensors] == before
+
+
 @pytest.mark.parametrize("sync_after_backward", [False, True])
 @pytest.mark.parametrize(
     "make", [torch.optim.AdamW, torch.optim.Adagrad, lambda p: torch.optim.SGD(p, 0.1, momentum=0.9)]

@@ -176,16 +176,17 @@ void replace_elements(const at::Tensor& tensor, ArrayPtr value, KeepSharding kee
     if (kept == nullptr) return array;
     return graph::reshard(std::move(array), content.layout->type, {graph::Resharding::Kind::Constrain, kept});
   };
-  bool undoable = graph::may_be_undone(storage, value);
+  bool is_whole = covers_storage(tensor);
+  if (!is_whole && !content.layout) content.layout = layout_of_storage(tensor);
+  if (!is_whole && !content.array) content.array = zeros(content.layout->type);
+  bool undoable = graph::may_be_undone(storage, content.array, value);
   auto replace_by = [&](ArrayPtr next) {
     if (undoable && next != content.array) graph::mark_write(storage, content.array, next);
     content.array = std::move(next);
   };
 
   bool same_layout = content.layout && has_layout(tensor, *content.layout);
-  if (!covers_storage(tensor) || (!same_layout && (kept != nullptr || (undoable && keep == KeepSharding::Yes)))) {
-    if (!content.layout) content.layout = layout_of_storage(tensor);
-    if (!content.array) content.array = zeros(content.layout->type);
+  if (!is_whole || (!same_layout && (kept != nullptr || (undoable && keep == KeepSharding::Yes)))) {
     replace_by(record_strided(tensor, content, std::move(value)));
   } else if (!undoable || value == content.array || (is_own && graph::mark_write(storage, content.array, value)) ||
              keep == KeepSharding::No) {

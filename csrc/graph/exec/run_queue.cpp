@@ -182,11 +182,11 @@ void start_run(const Trace& trace, std::shared_ptr<const Program> program) {
     const LazyArray& input = *trace.inputs[i];
     if (input.run >= queue().front()->number) run->dependencies.push_back({i, input.run, input.result_index});
   }
-  if (!trace.checks.empty()) run->last_check = trace.checks.back()->sequence;
+  const Interface& interface = run->program->interface;
+  if (!interface.checks.empty()) run->last_check = trace.nodes[interface.checks.back().instruction]->sequence;
   if (trace.thread_count == 1) run->thread = trace.nodes[0]->thread;
   run->follows = !queue().empty() && can_follow(trace, *queue().back());
   const runtime::Executable& executable = run->program->executable;
-  const Interface& interface = run->program->interface;
   runtime::Executable::Arguments arguments =
       executable.prepare(run->program->arguments(trace, run->follows ? queue().back()->passed : nullptr));
 

@@ -29,11 +29,20 @@ void select_in_rows(const Tensor& rows, int64_t first, int64_t end, bool descend
   const T* values = rows.const_data_ptr<T>();
   auto* chosen = indices.data_ptr<int64_t>();
   runtime::parallel_for((count + rows_per_task - 1) / rows_per_task, [&](int64_t task) {
-    std::vector<Element> row(length);
+    bool are_few = end * 64 <= length;  // A heap of them is then seldom changed.
+    std::vector<Element> row(are_few ? end : length);
     for (int64_t r = task * rows_per_task; r < std::min(count, (task + 1) * rows_per_task); ++r) {
-      for (int64_t i = 0; i < length; ++i) row[i] = {values[r * length + i], i};
-      if (end * 64 <= length) {  // A heap of so few is seldom changed.
-        std::ranges::partial_sort(row, row.begin() + end, comes_before);
+      const T* x = values + r * length;
+      for (int64_t i = 0; i < std::ssize(row); ++i) row[i] = {x[i], i};
+      if (are_few) {
+        std::ranges::make_heap(row, comes_before);
+        for (int64_t i = end; i < length; ++i) {
+          if ((descending ? x[i] <= row[0].first : x[i] >= row[0].first) || !comes_before({x[i], i}, row[0])) continue;
+          std::ranges::pop_heap(row, comes_before);
+          row.back() = {x[i], i};
+          std::ranges::push_heap(row, comes_before);
+        }
+        std::ranges::sort_heap(row, comes_before);
       } else {
         std::ranges::nth_element(row, row.begin() + end - 1, comes_before);
         std::sort(row.begin() + first, row.begin() + end - 1, comes_before);

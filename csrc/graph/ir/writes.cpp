@@ -37,12 +37,12 @@ bool undo(const Node& node, uint64_t sequence) {
 
 }  // namespace
 
-bool may_be_undone(const Storage& storage, const ArrayPtr& value) {
+bool may_be_undone(const Storage& storage, const ArrayPtr& old, const ArrayPtr& value) {
+  if (!old) return false;
   const ScopePtr& scope = ActiveScope::current() ? ActiveScope::current() : value->scope;
   if (scope && (scope->writes != Scope::Writes::Anything || storage.created_at > scope->start)) return false;
   std::unique_lock lock(state_mutex());
-  const ArrayPtr& old = storage.content.array;
-  if (!old || old->poison || (old->scope && !scope)) return false;
+  if (old->poison || (old->scope && !scope)) return false;
   if (scope || value->node || checks_in_flight || is_stopped(user_thread())) return true;
   if (value->poison) std::rethrow_exception(value->poison);
   lock.unlock();

@@ -23,8 +23,8 @@ struct Storage {
   std::shared_ptr<Storage> self{};  // The tensor's reference.
 };
 
-/// Whether a write of `value` to the storage may have to be taken back. Throws if it would lose the storage.
-bool may_be_undone(const Storage& storage, const ArrayPtr& value);
+/// Whether a write of `value` over `old` may have to be taken back. Throws if it would lose the storage.
+bool may_be_undone(const Storage& storage, const ArrayPtr& old, const ArrayPtr& value);
 /// Marks the node of `value` as a write. False unless it has the storage's `old` array as an operand.
 bool mark_write(const Storage& storage, const ArrayPtr& old, const ArrayPtr& value);
 /// An assignment is the write of a value that was not computed from the old one. It takes both, and gives the second.

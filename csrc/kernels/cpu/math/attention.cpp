@@ -132,7 +132,7 @@ void backward_task(const Attention& attention, const AttentionGradients& gradien
     for (int64_t i = 0; i < block.rows; ++i) {
       float* weight = weights.row(i);
       float* grad = grad_scores.row(i);
-      const float total = simd().exp_or_zero(weight, *logsumexp.row(i), weight, block.keys);
+      const float total = simd().exp(weight, *logsumexp.row(i), weight, block.keys);
       // The total is 1, except where a huge mask on the whole row has absorbed the logarithm in logsumexp.
       if (total > 0) simd().rescale(weight, 0, 1 / total, weight, block.keys);
       if (attention.dropout > 0) {
@@ -173,7 +173,7 @@ void attend(const Attention& attention, const Heads& outputs) {
         float* weight = weights.row(i);
         const float largest = simd().max(weight, block.keys);
         const bool fully_masked = largest == kMasked;
-        const float total = simd().exp_or_zero(weight, fully_masked ? 0 : largest, weight, block.keys);
+        const float total = simd().exp(weight, fully_masked ? 0 : largest, weight, block.keys);
         if (fully_masked) continue;
         *logsumexp.row(i) = largest + std::log(total);
         simd().rescale(weight, 0, 1 / total, weight, block.keys);

@@ -77,8 +77,6 @@ struct Primitives {
   float (*dot)(const float* x, const float* y, int64_t n);
   /// out = exp(x - shift), if `out` is not null, for x - shift below 70. Returns the sum.
   float (*exp)(const float* x, float shift, float* out, int64_t n);
-  /// The same, with zero for a denormal number, as in the weights of eager's fused attention.
-  float (*exp_or_zero)(const float* x, float shift, float* out, int64_t n);
   /// out = (x - shift) * scale
   void (*rescale)(const float* x, float shift, float scale, float* out, int64_t n);
   /// out = (x - shift) * y

@@ -27,11 +27,10 @@ namespace lazuli::kernels::LAZULI_ISA {
   return sum_of(n, [&](int64_t i, int64_t count) { return load(x + i, count) * load(y + i, count); });
 }
 
-template <Denormals kDenormals>
 [[gnu::flatten]] inline float exp(const float* x, float shift, float* out, int64_t n) {
   return sum_of(n, [&](int64_t i, int64_t count) {
     __builtin_prefetch(x + n + i, 0, 2);  // Usually the next row, whose first pass would wait for memory.
-    const Vec y = exponential<kDenormals>(load(x + i, count) - shift);
+    const Vec y = exponential(load(x + i, count) - shift);
     if (out != nullptr) store(out + i, y, count);
     return y;
   });
@@ -70,7 +69,7 @@ inline void additive_mask(const uint8_t* allowed, int64_t stride, float* out, in
 /// The standard normal distribution. Its tail is its density times a polynomial in t, to within 7.5e-8 (Abramowitz and
 /// Stegun, 26.2.17), so one exponential serves both.
 struct Normal {
-  explicit Normal(Vec x) : density(0.398942280F * exponential<Denormals::kFlush>(-0.5F * x * x)) {
+  explicit Normal(Vec x) : density(0.398942280F * exponential(-0.5F * x * x)) {
     const Vec t = 1 / (1 + 0.2316419F * (x < 0 ? -x : x));
     const Vec series = 0.319381530F + t * (-0.356563782F + t * (1.781477937F + t * (-1.821255978F + t * 1.330274429F)));
     const Vec tail = density * t * series;

@@ -129,13 +129,9 @@ template <int kDistance = kLanes / 2>
   return reduce(n, 0, [](Vec a, Vec b) { return a + b; }, term);
 }
 
-/// What becomes of results below the least normal number. Some processors take a hundred cycles for each use of one.
-enum class Denormals : uint8_t { kKeep, kFlush };
-
 /// e^x = 2^n e^r for x below 70, with a minimax polynomial for |r| <= ln(2) / 2. Far below zero, 2^n is exactly 0.
-template <Denormals kDenormals = Denormals::kKeep>
 [[gnu::always_inline]] inline Vec exponential(Vec x) {
-  constexpr int kExtra = kDenormals == Denormals::kKeep ? 25 : 0;  // Doublings, which the last step takes back.
+  constexpr int kExtra = 25;  // Doublings, which the last step takes back, so that it can give a denormal number.
   // Adding this rounds to an integer, and leaves that plus the exponent's bias in the low bits.
   constexpr float kRounder = 0x1.8p23F + 127 + kExtra;
   constexpr float kLeast = -0.693147F * (127 + kExtra);

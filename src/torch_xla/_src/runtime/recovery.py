@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from torch_xla import _XLAC
+from torch_xla._src.runtime import step
 
 
 def _is_lost(value: object) -> bool:
@@ -21,6 +22,7 @@ def _drop_lost(states: dict[object, object]) -> None:
 
 def drop_lost_state() -> None:
     """Nothing lists a program's parameters and optimizers, and failures are rare, so this searches all objects."""
+    step.drop_closures()
     with torch._C.DisableTorchFunction():
         for each in gc.get_objects():
             kind = type(each)  # `isinstance` would wake lazy proxies.

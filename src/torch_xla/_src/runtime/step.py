@@ -51,6 +51,11 @@ def add_step_closure(closure: Callable[..., object], args: Sequence[object] = ()
     _thread.closures.append((closure, args))
 
 
+def drop_closures() -> None:
+    """Forget the closures of this thread's step, which has failed."""
+    _thread.closures.clear()
+
+
 def pending_closures() -> int:
     """Return how many closures wait for the end of this thread's step."""
     return len(_thread.closures)
