@@ -46,14 +46,18 @@ LOWER("repeat", [](V x, const Ints& repeats) {
   return reshape(broadcast_in_dim(x, tiled, dims), result_type().shape);
 });
 
-// The offset of the diagonal that each element of a matrix is on: its column minus its row.
-Value diagonal_numbers(V x) {
+// Keeps the elements whose diagonal, which is their column minus their row, is at most or at least this one.
+template <bool kLower>
+Value triangle(V x, int64_t diagonal) {
+  // The CPU's plugin compares a lone element's diagonal with a negative one wrongly.
+  if (x.size(-2) == 1 && x.size(-1) == 1) return (kLower ? diagonal >= 0 : diagonal <= 0) ? x : full(x.type(), 0);
   Type matrix{DType::I64, {x.size(-2), x.size(-1)}};
-  return iota(matrix, 1) - iota(matrix, 0);
+  Value diagonals = iota(matrix, 1) - iota(matrix, 0);
+  return where(kLower ? diagonals <= diagonal : diagonals >= diagonal, x, 0);
 }
 
-LOWER("tril", [](V x, int64_t diagonal) { return where(diagonal_numbers(x) <= diagonal, x, 0); });
-LOWER("triu", [](V x, int64_t diagonal) { return where(diagonal_numbers(x) >= diagonal, x, 0); });
+LOWER("tril", triangle<true>);
+LOWER("triu", triangle<false>);
 
 LOWER("constant_pad_nd", [](V x, const Ints& padding, V fill) {
   Ints low(x.rank());

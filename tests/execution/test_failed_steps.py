@@ -1,5 +1,8 @@
 """A step that fails did not happen: each tensor that existed before the failing op is as eager would have left it."""
 
+# An error is raised some statements after its op.
+# ruff: noqa: PT012
+
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial

@@ -185,7 +185,7 @@ def test_a_graph_too_large_to_interpret_is_refused_under_never(policy):
         return (x[:, None] * x).sum(0)[:1].clone()
 
     policy("never")
-    with pytest.raises(torch.OutOfMemoryError, match="out of memory. A graph needs"):
+    with pytest.raises(torch.OutOfMemoryError, match=r"out of memory\. A graph needs"):
         total().cpu()
 
 

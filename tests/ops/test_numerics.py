@@ -251,3 +251,9 @@ def test_a_cast_to_float8_rounds_once(dtype):
     ties = (exact[1:] + exact[:-1]) / 2
     x = torch.cat([exact, ties, ties * (1 + 2**-20), ties * (1 - 2**-20), torch.tensor([6e4, 7e4, 3e38, -3e38])])
     torch.testing.assert_close(x.to("xla").to(dtype).float().cpu(), x.to(dtype).float(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (1, 3), (3, 1), (2, 3)])
+def test_triangles_of_thin_matrices(shape):
+    x = torch.randn(4, *shape)
+    check(lambda x: torch.stack([part(x, k) for part in (torch.tril, torch.triu) for k in range(-3, 4)]), x)

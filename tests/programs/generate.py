@@ -84,9 +84,10 @@ def failed_step(d):
     def writes():
         return [d.pick(*[write(d.pick(*targets))] * 3, None) for _ in range(d.rng.randint(0, 4))]
 
-    steps = [*writes(), d.pick(f"lambda: {bad}", write(d.pick(*targets), f"({bad}).sum().float()")), *writes()]
-    if bad not in "".join(map(str, steps)):
-        steps.insert(d.rng.randint(0, len(steps)), f"lambda: {bad}")
+    using = write(d.pick(*targets), f"({bad}).sum().float()")
+    # Autograd does not see these writes, so one that happens would reach a gradient only if an op saves that tensor.
+    before = [] if d.differentiable else writes()
+    steps = [*before, using if bad in using and d.chance(0.5) else f"lambda: {bad}", *writes()]
     d.do(f"fails(device, {error}, {', '.join(map(str, steps))})")
     return targets
 

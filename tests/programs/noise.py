@@ -131,6 +131,8 @@ class Noise(TorchDispatchMode):
             if name == "native_layer_norm" and result is returned[0]:
                 spread = torch.finfo(accumulator).eps * shift_of_layer_norm(before, returned).abs()
                 y = y.masked_fill(y.abs() <= spread, 0) if self.drops else y + spread * self.uniform(y)
+            if name == "cumsum" and self.drops:  # Terms that are off by a rounding may cancel exactly.
+                y = y.masked_fill(y.abs() < error * op(before[0].double().abs(), *before[1:]), 0)
             if name in LOGARITHMS_OF_SUMS:
                 y = y.masked_fill(y.abs() < error, 0) if self.drops else y + error * self.uniform(y)
             if name == "convolution_backward" and result is returned[1] and self.drops:

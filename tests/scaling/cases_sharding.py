@@ -146,7 +146,7 @@ def test_a_bad_index_on_one_device_stops_the_writes_of_all():
     step(3)
     tensors = table.weight, optimizer.state[table.weight]["exp_avg"]
     before = [(each.tolist(), spec(each)) for each in tensors]
-    with pytest.raises(IndexError):
+    with pytest.raises(IndexError):  # noqa: PT012
         step(9)
         step(3)
         torch_xla.sync(wait=True)

@@ -64,7 +64,6 @@ def wrap(owner: object, name: str, wrapper: Callable[..., object]) -> None:
     if (original := getattr(owner, name, None)) is None:
         return
 
-    @functools.wraps(original)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
 
@@ -73,6 +72,7 @@ def wrap(owner: object, name: str, wrapper: Callable[..., object]) -> None:
     skip = frames._FrameAction.SKIP
     for code in (wrapped.__code__, _BuiltinMethod.__call__.__code__):
         frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
+    functools.update_wrapper(wrapped, original)
     if isinstance(original, BuiltinFunctionType):
         wrapped.__qualname__, wrapped.__module__ = name, getattr(owner, "__name__", "")  # Where pickle finds it.
     setattr(

@@ -12,7 +12,7 @@ from torch_xla import _XLAC
 from torch_xla._src.patches.import_hooks import wrap
 
 # For each table, whether each row has been looked up since its gradient was dropped or used.
-_looked_up = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_looked_up = WeakIdKeyDictionary()
 
 
 def note_rows(table: Tensor, indices: Tensor, padding: int) -> None:
