@@ -145,12 +145,12 @@ std::vector<NodePtr> reads_left_behind(const Trace& trace) {
 
 void run_nodes(std::vector<NodePtr> roots, std::string_view cause) {
   make_room_for_a_run();
-  uint64_t newest = std::ranges::max(roots, {}, &Node::sequence)->sequence;
-  Trace trace = trace_of([&] { return with_checks(roots, newest); });
+  auto with_earlier_checks = [&] { return with_checks(roots, std::ranges::max(roots, {}, &Node::sequence)->sequence); };
+  Trace trace = trace_of(with_earlier_checks);
   if (std::vector<NodePtr> reads = reads_left_behind(trace); !reads.empty()) {
     trace = {};
     roots.insert(roots.end(), reads.begin(), reads.end());
-    trace = trace_of([&] { return with_checks(roots, newest); });
+    trace = trace_of(with_earlier_checks);
   }
   roots.clear();
   run_trace(std::move(trace), cause);

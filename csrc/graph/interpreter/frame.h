@@ -1,0 +1,103 @@
+// The interpreter's state while it runs one graph or body: the values, and the failures.
+#pragma once
+
+#include <algorithm>
+#include <map>
+
+#include "graph/aten/host_array.h"
+#include "graph/ir/updates.h"
+
+namespace lazuli::graph {
+
+/// The values of one graph or body. Each is handed to its last user, so that it is freed or reused there.
+class Frame {
+ public:
+  Frame(const Graph& graph, HostArrays inputs)
+      : updates(graph), first_result_(std::ssize(inputs)), values_(std::move(inputs)) {
+    values_.resize(first_result_ + graph.result_count);
+    uses_.resize(values_.size());
+    for (const auto* ids : {&graph.operands, &graph.outputs}) {
+      for (int id : *ids) ++uses_[index(id)];
+    }
+  }
+
+  HostArrays take(std::span<const int> ids) {
+    HostArrays taken;
+    taken.reserve(ids.size());
+    for (int id : ids) {
+      HostArray& value = values_[index(id)];
+      taken.push_back(--uses_[index(id)] == 0 ? std::move(value) : HostArray(value));
+    }
+    return taken;
+  }
+
+  /// How many uses each of the instruction's results has.
+  std::span<const int> uses(const Graph::Instruction& instruction) const {
+    return std::span(uses_).subspan(index(instruction.first_result));
+  }
+
+  void store(const Graph::Instruction& instruction, HostArrays results) {
+    for (size_t i = 0, at = index(instruction.first_result); i < results.size(); ++i, ++at) {
+      if (uses_[at] > 0) values_[at] = std::move(results[i]);
+    }
+  }
+
+  /// The value, if it has one use left.
+  HostArray* last_use_of(int id) { return uses_[index(id)] == 1 ? &values_[index(id)] : nullptr; }
+
+  LaterUpdates updates;
+
+ private:
+  size_t index(int id) const { return id < 0 ? ~id : first_result_ + id; }
+
+  int64_t first_result_;
+  HostArrays values_;
+  std::vector<int> uses_;
+};
+
+/// The failures of one graph or replayed step, and the writes that they stop.
+class Failures {
+ public:
+  explicit Failures(const Graph& graph, const Trace* trace = nullptr) : graph_(graph), trace_(trace) {}
+
+  void add(std::exception_ptr error, size_t instruction) {
+    all.push_back({std::move(error), {instruction}});
+    first_.try_emplace(graph_.instructions[instruction].thread, instruction);
+  }
+
+  /// If the instruction has writes that are stopped, its results: their old values, and no others.
+  std::optional<HostArrays> skip(size_t instruction, const HostArrays& operands) const {
+    auto failed = first_.find(graph_.instructions[instruction].thread);
+    if (failed == first_.end()) return std::nullopt;
+    std::optional<HostArrays> results;
+    auto keep_old = [&](const Graph::Guard& write) {
+      if (!results) results.emplace(graph_.instructions[instruction].signature->results.size());
+      if (write.operand < std::ssize(operands)) (*results)[write.result] = operands[write.operand];
+    };
+    std::ranges::for_each(graph_.guards_of(instruction), keep_old);
+    if (trace_ == nullptr) return results;
+    // Any op can run out of memory, and so stop a write that has no guard.
+    for (const Trace::Write& write :
+         std::ranges::equal_range(trace_->writes, static_cast<int>(instruction), {}, &Trace::Write::instruction)) {
+      if (write.created_at <= trace_->nodes[failed->second]->sequence) keep_old(write);
+    }
+    return results;
+  }
+
+  std::vector<Failure> all;
+
+ private:
+  const Graph& graph_;
+  const Trace* trace_;
+  std::map<int, size_t> first_;  // By thread.
+};
+
+/// A replayed step has failed, and these are its results: what it had written until then.
+struct Interrupted : std::exception {
+  Interrupted(std::exception_ptr error, HostArrays results) : error(std::move(error)), results(std::move(results)) {}
+
+  std::exception_ptr error;
+  HostArrays results;
+};
+
+}  // namespace lazuli::graph
