@@ -36,6 +36,12 @@ def test_ties_keep_their_order(shape, dim, dtype):
         torch.testing.assert_close(values.cpu(), x.gather(dim, expected), equal_nan=True, **EXACT)
 
 
+@pytest.mark.parametrize("median", [torch.median, torch.nanmedian])
+def test_the_median_of_equal_rows_is_that_row(median):
+    row = torch.randn(5)  # Eager gets this wrong.
+    assert torch.equal(median(row.to("xla").expand(3, -1), 0).values.cpu(), row)
+
+
 @pytest.mark.parametrize("dtype", [*FLOATS, torch.float16])
 def test_floats_that_an_integer_cannot_hold_become_eagers_integers(dtype):
     sizes = torch.tensor([torch.nan, torch.inf, 1.5, 300.5, 7e4, 2**31, 3e9 + 1, 2**63, 2e19], dtype=torch.float64)

@@ -169,7 +169,7 @@ def sorting(d, x):
     return d.pick(
         f"{x}.sort(dim={dim}, descending={d.chance(0.5)}, stable=True).{d.pick('values', 'indices')}",
         f"{x}.detach().topk({k}, {dim}, largest={d.chance(0.5)}).values",
-        f"{x}.detach().{d.pick(f'kthvalue({k}, {dim})', f'median({dim})')}.values",
+        f"{x}.detach().contiguous().{d.pick(f'kthvalue({k}, {dim})', f'median({dim})')}.values",
     )
 
 

@@ -83,6 +83,12 @@ Tensors sort(const Signature& /*signature*/, Stack& a, const Tensors& /*operands
   return {values, indices};
 }
 
+// Along an expanded dimension, ATen's kernel reads the wrong elements.
+Tensors median(const Signature& signature, Stack& a, const Tensors& /*operands*/) {
+  a[0] = a[0].toTensor().contiguous();
+  return call_op(*signature.aten->op, std::move(a));
+}
+
 // The last of the most frequent value. ATen's own sort has no place for NaN.
 Tensors mode(const Signature& signature, Stack& a, const Tensors& /*operands*/) {
   Tensor x = a[0].toTensor();
@@ -99,7 +105,8 @@ Tensors mode(const Signature& signature, Stack& a, const Tensors& /*operands*/) 
 
 [[maybe_unused]] const bool kOrderStatistics =
     register_host_op("aten::topk", {.run = topk}) && register_host_op("aten::kthvalue", {.run = kthvalue}) &&
-    register_host_op("aten::sort", {.run = sort}) && register_host_op("aten::mode", {.run = mode});
+    register_host_op("aten::sort", {.run = sort}) && register_host_op("aten::mode", {.run = mode}) &&
+    register_host_op("aten::median aten::nanmedian", {.run = median});
 
 }  // namespace
 }  // namespace lazuli::graph
