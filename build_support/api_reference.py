@@ -11,12 +11,10 @@ from typing import Any
 
 import torch_xla
 from torch_xla._src import config
-from torch_xla._src.diagnostics.composite_usage import CompositeReport, CompositeUse
 from torch_xla._src.runtime import device_module
-from torch_xla._src.runtime.compiled_region import CompiledRegion
 
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
-RETURNED_CLASSES = (CompiledRegion, CompositeReport, CompositeUse, config.Undo)
+_OURS = ("torch_xla", "torch.xla")
 
 _INTRODUCTION = """# API reference
 
@@ -64,7 +62,7 @@ def public_names(module: ModuleType) -> dict[str, Any]:
 
 def public_members(cls: type) -> dict[str, Any]:
     """Return the public methods and properties that the class, or a base class in this package, defines."""
-    ours = [base for base in reversed(cls.__mro__) if base.__module__.startswith("torch_xla.")]
+    ours = [base for base in reversed(cls.__mro__) if base.__module__.startswith(_OURS)]
     members = {name: getattr(cls, name) for base in ours for name in vars(base) if not name.startswith("_")}
     return {name: value for name, value in members.items() if inspect.isroutine(value) or isinstance(value, property)}
 
@@ -79,7 +77,7 @@ def _heading(name: str, value: Any) -> str:
     function = value
     if inspect.isclass(value):
         function = value.__init__ if inspect.isfunction(value.__init__) else None
-    if not callable(function) or not function.__module__.startswith("torch_xla."):
+    if not callable(function) or not function.__module__.startswith(_OURS):
         return name
     parameters = [_parameter(each) for each in inspect.signature(function).parameters.values() if each.name != "self"]
     return name + str(inspect.Signature(parameters)).replace("=Ellipsis", "=...").replace("=<factory>", "=...")
@@ -121,9 +119,6 @@ def render() -> str:
     paragraphs = [_INTRODUCTION]
     for path, module in public_modules().items():
         paragraphs += _section(path, module)
-    paragraphs += ["## Returned objects", "Functions above return instances of these classes."]
-    for cls in RETURNED_CLASSES:
-        paragraphs += [text for text in _entry(cls.__name__, cls) if not text.startswith(f"`{cls.__name__}(")]
     variables = [value for value in vars(config).values() if isinstance(value, config.Variable)]
     rows = [f"| `{variable.name}` | {variable.doc} |" for variable in variables]
     paragraphs += ["## Environment variables", "\n".join(["| Variable | Meaning |", "|---|---|", *rows])]

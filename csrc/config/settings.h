@@ -45,6 +45,7 @@ struct Settings {
   CompilePolicy compile_policy = CompilePolicy::Auto;
   bool compile_requested = false;  // Inside `torch_xla.compile`.
   bool eager = false;              // Run each op as soon as it is recorded.
+  bool verify_replay = false;      // Run a replayed step's code again, and fail if it records anything else.
   bool strict = false;             // Make a fallback to the CPU an error.
   /// Run each program on all the devices, and not on this process's first alone.
   bool spmd = false;

@@ -15,6 +15,7 @@ void bind_config(py::module_& module);
 void bind_kernels(py::module_& module);
 void bind_functions(py::module_& module);
 void bind_guards(py::module_& module);
+void bind_type_slots(py::module_& module);
 void bind_distributed(py::module_& module);
 
 /// An op's argument as Python would have passed it.

@@ -144,6 +144,7 @@ void bind_config(py::module_& m) {
       .def_readwrite("all_composites", &Settings::all_composites)
       .def_readwrite("builtin_kernels", &Settings::builtin_kernels)
       .def_readwrite("verify_kernels", &Settings::verify_kernels)
+      .def_readwrite("verify_replay", &Settings::verify_replay)
       .def_readwrite("matmul_precision", &Settings::matmul_precision)
       .def_readwrite("compile_options", &Settings::compile_options)
       .def_readwrite("eager", &Settings::eager)

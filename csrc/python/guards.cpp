@@ -1,5 +1,5 @@
-// The bulk of a replay's guards: thousands of dictionary entries and lengths, checked at each step. Most of them have
-// left the cache by then, and these loops, unlike Python's, let the processor fetch several at a time.
+// The bulk of a replay's guards: thousands of dictionary entries and attributes, checked at each step. Most of them
+// have left the cache by then, and this loop, unlike Python's, lets the processor fetch several at a time.
 #include <span>
 
 #include "python/bindings.h"
@@ -9,38 +9,34 @@ namespace {
 
 constexpr size_t kLookAhead = 32;
 
-std::span<PyObject*> items_of(const py::tuple& tuple) { return {PySequence_Fast_ITEMS(tuple.ptr()), tuple.size()}; }
-
-// Whether `dict.get(table, key, missing) is value` for each.
-bool have_entries(const py::tuple& tables, const py::tuple& keys, const py::tuple& missing, const py::tuple& values) {
-  std::span<PyObject*> all = items_of(tables);
-  TORCH_CHECK(keys.size() == all.size() && missing.size() == all.size() && values.size() == all.size(),
-              "have_entries expected tuples of one length");
-  for (size_t i = 0; i < all.size(); ++i) {
-    __builtin_prefetch(all[std::min(i + kLookAhead, all.size() - 1)]);
-    PyObject* found = PyDict_GetItemWithError(all[i], items_of(keys)[i]);
-    if (found == nullptr && PyErr_Occurred() != nullptr) throw py::error_already_set();
-    if ((found != nullptr ? found : items_of(missing)[i]) != items_of(values)[i]) return false;
-  }
-  return true;
+std::span<PyObject*> items_of(PyObject* tuple) {
+  return {PySequence_Fast_ITEMS(tuple), static_cast<size_t>(PyTuple_GET_SIZE(tuple))};
 }
 
-// Whether `len(container) == length` for each.
-bool have_lengths(const py::tuple& containers, const py::tuple& lengths) {
-  std::span<PyObject*> all = items_of(containers);
-  TORCH_CHECK(lengths.size() == all.size(), "have_lengths expected tuples of one length");
-  for (size_t i = 0; i < all.size(); ++i) {
-    __builtin_prefetch(all[std::min(i + kLookAhead, all.size() - 1)]);
-    if (py::len(all[i]) != PyLong_AsSize_t(items_of(lengths)[i])) return false;
+// A length, a tuple of keys or the bytes of an object's state is a new object each time.
+bool is_identical(PyObject* a, PyObject* b) {
+  if (a == b) return true;
+  if (Py_TYPE(a) != Py_TYPE(b)) return false;
+  if (PyTuple_CheckExact(a)) return std::ranges::equal(items_of(a), items_of(b), is_identical);
+  return (PyLong_CheckExact(a) || PyBytes_CheckExact(a)) && PyObject_RichCompareBool(a, b, Py_EQ) == 1;
+}
+
+// Whether each call returns its expected value. `arguments` has those of all the calls, one after another.
+bool all_return(py::handle function, const py::tuple& arguments, const py::tuple& expected) {
+  std::span<PyObject*> given = items_of(arguments.ptr());
+  std::span<PyObject*> values = items_of(expected.ptr());
+  for (size_t i = 0; i < values.size(); ++i) {
+    size_t arity = given.size() / values.size();
+    if (arity > 0) __builtin_prefetch(given[arity * std::min(i + kLookAhead, values.size() - 1)]);
+    PyObject* found = PyObject_Vectorcall(function.ptr(), given.data() + arity * i, arity, nullptr);
+    if (found == nullptr) throw py::error_already_set();
+    if (!is_identical(py::reinterpret_steal<py::object>(found).ptr(), values[i])) return false;
   }
   return true;
 }
 
 }  // namespace
 
-void bind_guards(py::module_& m) {
-  m.def("have_entries", have_entries);
-  m.def("have_lengths", have_lengths);
-}
+void bind_guards(py::module_& m) { m.def("all_return", all_return); }
 
 }  // namespace lazuli

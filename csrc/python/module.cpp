@@ -180,5 +180,6 @@ PYBIND11_MODULE(_XLAC, m) {
   lazuli::bind_kernels(m);
   lazuli::bind_functions(m);
   lazuli::bind_guards(m);
+  lazuli::bind_type_slots(m);
   lazuli::bind_distributed(m);
 }

@@ -18,7 +18,7 @@ if (_installed := _torch.__version__.partition("+")[0]) != _TORCH_VERSION:
 from torch_xla import _XLAC as _XLAC
 from torch_xla._src import callbacks as _callbacks
 from torch_xla._src import patches as _patches
-from torch_xla._src import released_paths as _released_paths
+from torch_xla._src.callbacks import FallbackWarning
 from torch_xla._src.cluster.launcher import launch
 from torch_xla._src.compile_api import compile, step
 from torch_xla._src.composites.kernels import (
@@ -30,18 +30,30 @@ from torch_xla._src.composites.kernels import (
 )
 from torch_xla._src.composites.op_list import get_composites, set_composites
 from torch_xla._src.composites.user_defined import composite
-from torch_xla._src.diagnostics.composite_usage import composite_report
-from torch_xla._src.marking.api import mark_composites
+from torch_xla._src.config import Undo
+from torch_xla._src.diagnostics.composite_usage import CompositeReport, CompositeUse, composite_report
+from torch_xla._src.diagnostics.explain import RecompileWarning
+from torch_xla._src.marking.api import LayerMark, mark_composites
 from torch_xla._src.replay.replayer import ReplayWarning
 from torch_xla._src.replay.tracing import UnreplayableError
+from torch_xla._src.replay.verify import verify_replay
+from torch_xla._src.runtime.compiled_region import CompiledRegion
 from torch_xla._src.runtime.devices import device, device_count, devices, manual_seed, real_devices, strict
 from torch_xla._src.runtime.policy import compile_policy, get_compile_policy, set_custom_compile_options
 from torch_xla._src.runtime.step import sync
+from torch_xla._src.util import publish as _publish
 
 __version__ = _VERSION
 
 __all__ = [
+    "CompiledRegion",
+    "CompositeReport",
+    "CompositeUse",
+    "FallbackWarning",
+    "LayerMark",
+    "RecompileWarning",
     "ReplayWarning",
+    "Undo",
     "UnreplayableError",
     "builtin_kernels",
     "compile",
@@ -66,10 +78,11 @@ __all__ = [
     "strict",
     "sync",
     "verify_kernels",
+    "verify_replay",
 ]
 
+_publish(__name__)
 _callbacks.install(lambda: __version__)
-_released_paths.install()
 _patches.install(_patches.EARLY)
 _callbacks.apply_environment()
 

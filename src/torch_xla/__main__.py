@@ -16,15 +16,13 @@ from torch_xla import _XLAC
 from torch_xla._src import config, patches
 from torch_xla.debug import metrics
 
-_FEATURES = ("avx2", "fma", "avx512f", "avx512_bf16", "amx_bf16", "asimd", "sve", "bf16")
+_FEATURES = ("avx2", "fma3", "avx512_f", "avx512_bf16", "amx_bf16", "neon", "sve", "bf16")
 
 
 def _processor() -> str:
-    lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
-    fields = {key.strip(): value.strip() for key, _, value in lines}
-    present = fields.get("flags", fields.get("Features", "")).split()
-    features = " ".join(name for name in _FEATURES if name in present) or "no vector features that we use"
-    return f"{fields.get('model name', platform.machine())}, {torch.get_num_threads()} threads; {features}"
+    has = torch.cpu.get_capabilities()
+    features = " ".join(name for name in _FEATURES if has.get(name)) or "no vector features that we use"
+    return f"{has['cpu_name']}, {torch.get_num_threads()} threads; {features}"
 
 
 def _kernels() -> str:

@@ -212,7 +212,6 @@ def test_control_flow_survives(way):
         (lambda x: scan(lambda c, r: (c, x.add_(1)), x, x), RuntimeError, "writes"),
         (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.sum, (x,)), ValueError, "results of the same types"),
         (lambda x: torch.while_loop(lambda x: x > 0, lambda x: (x,), (x,)), ValueError, "a boolean scalar"),
-        (lambda x: scan_layers([nn.Dropout(0.1), nn.Dropout(0.2)], x), ValueError, "layer 1 differs"),
     ],
 )
 def test_a_body_that_cannot_be_one_raises(program, error, text):

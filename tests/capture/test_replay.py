@@ -149,12 +149,12 @@ class Options:
 
 CHANGES = {
     r"args\[0\] was a tensor float32\[5, 6\], and is now a tensor float32\[4, 6\]": lambda s: s.update(size=4),
-    r"model.training was True, and is now False": lambda s: s["model"].eval(),
+    r"model.1.training was True, and is now False": lambda s: s["model"].eval(),
     r"requires_grad was True, and is now False": lambda s: s["model"][4].bias.requires_grad_(False),
     r"model.3.p was 0.25, and is now 0.5": lambda s: setattr(s["model"][3], "p", 0.5),
     r"options.scale was 1.0, and is now 3.0": lambda s: setattr(s["options"], "scale", 3.0),
     r"autocast has changed": lambda s: s.update(autocast=True),
-    r"the version of weights": lambda s: s["weights"].mul_(2),
+    r"the content of weights": lambda s: s["weights"].mul_(2),
     r"len\(model._forward_hooks\)": lambda s: s["model"].register_forward_hook(lambda _, __, y: y * 2),
     r"optimizer.param_groups was a list": lambda s: s["optimizer"].load_state_dict(s["saved"]),
 }

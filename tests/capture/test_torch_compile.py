@@ -205,7 +205,7 @@ def changes_the_grad_mode(x, y):
     "function",
     [views_of_the_input, writes_an_input, writes_through_a_view, reads_values, uses_strides, changes_the_grad_mode],
 )
-@pytest.mark.filterwarnings("ignore::torch_xla._callbacks.FallbackWarning")
+@pytest.mark.filterwarnings("ignore::torch_xla.FallbackWarning")
 def test_aliases_writes_and_graph_breaks_behave_as_in_eager(function, shared):
     def run(each, device):
         base = torch.arange(-6.0, 6).reshape(4, 3).to(device)

@@ -41,6 +41,12 @@ CALLS = {
     "accelerator.is_available": lambda x: x + torch.accelerator.is_available(),
     "accelerator.current_accelerator": lambda x: x + (torch.accelerator.current_accelerator() is None),
     "accelerator.device_count": lambda x: x + torch.accelerator.device_count(),
+    "utils.dlpack.to_dlpack": lambda x: torch.from_dlpack(torch.utils.dlpack.to_dlpack(x)),
+    "_higher_order_ops.associative_scan": lambda x: torch._higher_order_ops.associative_scan(
+        lambda a, b: a + b, x, 0, combine_mode="generic"
+    ),
+    "autograd.graph.save_on_cpu": lambda x: x + (torch.autograd.graph.save_on_cpu(pin_memory=True) is None),
+    "Stream": lambda x: x + len(torch.Stream().device.type),
     "set_flush_denormal": lambda x: x + torch.set_flush_denormal(False),
 }
 
@@ -65,7 +71,13 @@ def main():
                 compiled = torch.compile(call, backend="eager", fullgraph=True)
                 print(name, kind.__name__, mode, outcome(compiled, torch.ones(2).as_subclass(kind)))
     functions = [name.partition(",")[0] for name in CALLS]
-    for name in (*functions, "Tensor.pin_memory", "_C._accelerator_getAccelerator", "_TorchCompileInductorWrapper"):
+    for name in (
+        *functions,
+        "Tensor.pin_memory",
+        "jit.load",
+        "_C._accelerator_getAccelerator",
+        "_TorchCompileInductorWrapper",
+    ):
         function = eval(f"torch.{name}")
         print(name, "pickled", outcome(lambda f: pickle.loads(pickle.dumps(f)) == f, function))
 

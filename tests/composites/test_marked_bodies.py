@@ -1,4 +1,4 @@
-"""A marked module's body is repeated without its Python code, for as long as that gives the same results."""
+"""A module that is marked by a table runs its own code at each call."""
 
 import copy
 import pickle
@@ -47,13 +47,13 @@ def assert_alike(marked, plain, *args):
     assert_matches(step(marked, *args), [each.cpu() for each in step(plain, *args)])
 
 
-def test_a_warm_call_runs_no_python_and_sees_new_weights():
+def test_a_warm_call_runs_its_code_and_sees_new_weights():
     marked, plain = warm_pair()
     for layer in (marked, plain):
         layer.linear.weight.data.mul_(2)
     before = len(CALLS)
     names = composite_names(stablehlo(*step(marked)))
-    assert len(CALLS) == before
+    assert len(CALLS) == before + 2
     assert (names.count("acme.layer"), names.count("acme.layer_backward")) == (2, 2)
     assert_alike(marked, plain)
 

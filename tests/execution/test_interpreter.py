@@ -94,7 +94,7 @@ BAD_DATA = {
 
 
 @pytest.mark.parametrize("name", BAD_DATA)
-@pytest.mark.filterwarnings("ignore::torch_xla._src.callbacks.FallbackWarning")
+@pytest.mark.filterwarnings("ignore::torch_xla.FallbackWarning")
 def test_both_tiers_raise_the_same_error_and_lose_the_same_tensors(name):
     def outcome(action):
         try:

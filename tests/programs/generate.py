@@ -1,12 +1,16 @@
 """Makes the program of a seed."""
 
+import dataclasses
 import math
 import random
 
 import torch
 
+from tests.capture.forms import DIFFERENTIABLE, FORMS
+from tests.programs import oracle
 from tests.programs.draft import FLOATS, INTEGERS, MAX_RANK, Draft, require
 from tests.programs.ops import WEIGHTS
+from tests.programs.parts import PURE
 from tests.programs.program import SYNC, Program, Statement
 
 STEPS = (5, 30)
@@ -92,6 +96,24 @@ def failed_step(d):
     return targets
 
 
+def with_recorded_part(d, program):
+    """Some steps that write nothing become a recorded function. The inputs among them come before it."""
+    statements, form = list(program.statements), d.pick(*(DIFFERENTIABLE if d.differentiable else FORMS))
+    first = last = d.rng.randrange(1, len(statements))
+    inputs, part = [], []
+    for each in statements[first : first + d.rng.randint(1, 12)]:
+        if each.target and each.code.startswith("data("):
+            inputs.append(each)
+        elif each.target and each.operands and PURE.match(each.code):
+            part.append(dataclasses.replace(each, form=form))
+        else:
+            break
+        last += 1
+    statements[first:last] = inputs + part
+    changed = dataclasses.replace(program, statements=tuple(statements))
+    return changed if oracle.runs_in_eager(changed) else program
+
+
 def generate(seed):
     rng = random.Random(seed)
     d = Draft(rng, differentiable=rng.random() < 0.3, special=rng.random() < 0.2)
@@ -118,4 +140,5 @@ def generate(seed):
     results += survivors
     if outputs := [y for y in chain if y.grad_fn]:
         results += d.attempt(backward, outputs[-1]) or []
-    return Program(tuple(d.statements), tuple(dict.fromkeys(y.name for y in results)), kernels=d.chance(0.5))
+    program = Program(tuple(d.statements), tuple(dict.fromkeys(y.name for y in results)), kernels=d.chance(0.5))
+    return with_recorded_part(d, program) if d.chance(0.5) else program

@@ -3,12 +3,14 @@
 import dataclasses
 import functools
 import inspect
+import itertools
 import re
 
 import torch
 import torch.nn.functional as F
 
 import torch_xla
+from tests.programs.parts import recorded
 
 SYNC = "torch_xla.sync()"
 NAME = re.compile(r"\bv\d+\b")
@@ -63,7 +65,8 @@ def namespace():
     def copied_data(*args, **kwargs):
         return cached_data(*args, **kwargs).clone()
 
-    return {"torch": torch, "F": F, "torch_xla": torch_xla, "data": copied_data, "loop": loop, "fails": fails}
+    helpers = {"data": copied_data, "loop": loop, "fails": fails, "recorded": recorded}
+    return {"torch": torch, "F": F, "torch_xla": torch_xla, **helpers}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +74,7 @@ class Statement:
     target: str | None  # None for a write, a backward pass or a sync.
     code: str
     stand_in: str | None = None  # Code for an input with the target's shape and dtype.
+    form: str | None = None  # Neighbours that have one are a part, which is recorded in that form.
 
     def __str__(self):
         return f"{self.target} = {self.code}" if self.target else self.code
@@ -78,6 +82,17 @@ class Statement:
     @property
     def operands(self):
         return list(dict.fromkeys(NAME.findall(self.code)))
+
+
+def lines_of_part(statements):
+    targets = [each.target for each in statements]
+    operands = list(dict.fromkeys(name for each in statements for name in each.operands if name not in targets))
+    return [
+        f"def part({', '.join(operands)}):",
+        *(f"    {each}" for each in statements),
+        f"    return [{', '.join(targets)}]",
+        f"[{', '.join(targets)}] = recorded(device, {statements[0].form!r}, part, {', '.join(operands)})",
+    ]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,7 +110,10 @@ class Program:
                 if dead := [name for name in alive if name not in needed]:
                     lines.append(f"del {', '.join(dead)}")
                 alive = [name for name in alive if name in needed]
-            lines.append(str(statement))
+            if statement.form is None:
+                lines.append(str(statement))
+            elif i == 0 or self.statements[i - 1].form != statement.form:
+                lines += lines_of_part(list(itertools.takewhile(lambda each: each.form, self.statements[i:])))
             alive += [statement.target] if statement.target else []
         lines.append(f"return [result.detach() for result in [{', '.join(self.results)}]]")
         return "def program(device):\n" + "".join(f"    {line}\n" for line in lines)
@@ -124,6 +142,8 @@ import torch_xla
 {inspect.getsource(loop)}
 
 {inspect.getsource(fails)}
+
+{inspect.getsource(recorded)}
 
 {self.source()}
 

@@ -11,7 +11,6 @@ def public_objects():
         for name, value in api_reference.public_names(module).items():
             if not isinstance(value, str):
                 yield f"{path}.{name}", value
-    yield from ((cls.__name__, cls) for cls in api_reference.RETURNED_CLASSES)
 
 
 def test_every_public_name_has_a_docstring():

@@ -53,7 +53,7 @@ at::Tensor tensor_for(const Edge& edge, const std::string& capture) {
 
 Tensors record_composite(const Capture& capture, const std::string& name, int64_t version, const Attributes& attributes,
                          bool narrow_attributes, const Tensors& arguments, const Tensors& outputs, const Checks& checks,
-                         const Tensors& operands, const std::map<int64_t, int64_t>& new_keys) {
+                         const Tensors& operands) {
   static auto& memo = *new Memo<OpPlan>;
   graph::Body body = capture.body(arguments, outputs, checks);
   Key key = key_of_body(body, operands, outputs);
@@ -76,9 +76,35 @@ Tensors record_composite(const Capture& capture, const std::string& name, int64_
               operands.size());
   graph::Arrays arrays;
   for (const at::Tensor& operand : operands) arrays.push_back(read(operand));
-  auto rekey = [&](int64_t key) { return new_keys.contains(key) ? new_keys.at(key) : key; };
-  auto results = record_plan(plan, body.bind(std::move(arrays), rekey));
+  auto results = record_plan(plan, body.bind(std::move(arrays)));
   return {results.begin(), results.end()};
+}
+
+Tensors record_inline(const Capture& capture, const Tensors& arguments, const Tensors& outputs, const Checks& checks,
+                      const Tensors& operands, const std::map<int64_t, int64_t>& new_keys) {
+  graph::Body body = capture.body(arguments, outputs, checks);
+  graph::Arrays arrays;
+  for (size_t i = 0; i < arguments.size(); ++i) arrays.push_back(read(operands.at(i)));
+  auto rekey = [&](int64_t key) { return new_keys.contains(key) ? new_keys.at(key) : key; };
+  Tensors results;
+  for (ArrayPtr& result : graph::replay(*body.graph, body.bind(std::move(arrays), rekey))) {
+    auto layout = std::make_shared<Geometry>(dense_geometry_of(outputs[results.size()]));
+    results.push_back(make_tensor(std::move(result), std::move(layout)));
+  }
+  run_if_eager();
+  return results;
+}
+
+std::string identity_of(const Capture& capture, const Tensors& arguments, const Tensors& outputs,
+                        const Checks& checks) {
+  graph::Body body = capture.body(arguments, outputs, checks);
+  body.merge_equal_keys();
+  std::string identity(key_of_body(body, arguments, outputs).bytes());
+  for (const auto& [kind, array] : body.inputs) {
+    if (kind == graph::Body::Input::Kind::Number) array->number->append_to(identity);
+    if (kind == graph::Body::Input::Kind::Capture) graph::append(identity, reinterpret_cast<uintptr_t>(array.get()));
+  }
+  return identity;
 }
 
 std::vector<std::pair<at::Tensor, at::Tensor>> cut_gradients(const Capture& capture, const Tensors& arguments,

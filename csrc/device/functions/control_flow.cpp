@@ -28,7 +28,7 @@ Tensors record_control_flow(const Capture& capture, Flow flow, const Tensors& ar
                             const Tensors& operands) {
   static auto& memo = *new Memo<OpPlan>;
   Key key;
-  key.add({static_cast<int64_t>(flow.kind), static_cast<int64_t>(flow.carried), flow.length, flow.reverse});
+  key.add({static_cast<int64_t>(flow.kind), static_cast<int64_t>(flow.carried), flow.length, flow.reverse, flow.first});
   graph::Arrays arrays;
   for (const at::Tensor& operand : operands) arrays.push_back(read(operand));
   std::vector<graph::Body> bodies;

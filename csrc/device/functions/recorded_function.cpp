@@ -10,8 +10,8 @@ namespace lazuli {
 using Kind = graph::Body::Input::Kind;
 
 RecordedFunction::RecordedFunction(const Capture& capture, const Tensors& arguments, const Tensors& outputs,
-                                   std::vector<int64_t> keys)
-    : body_(capture.body(arguments, outputs, capture.take_checks())),
+                                   const Checks& checks, std::vector<int64_t> keys)
+    : body_(capture.body(arguments, outputs, checks)),
       plan_(plan_of_body(capture.name(), body_, arguments, outputs)),
       recorded_keys_(std::move(keys)) {
   // Recording the function again, as after a change of settings, need not compile it again.

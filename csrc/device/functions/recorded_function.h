@@ -10,7 +10,8 @@ namespace lazuli {
 class RecordedFunction {
  public:
   /// `keys` are the random keys that were drawn while recording. Each call gets others in their place.
-  RecordedFunction(const Capture& capture, const Tensors& arguments, const Tensors& outputs, std::vector<int64_t> keys);
+  RecordedFunction(const Capture& capture, const Tensors& arguments, const Tensors& outputs, const Checks& checks,
+                   std::vector<int64_t> keys);
 
   /// What a backward pass uses of its forward pass, whose capture is still open. These follow a call's arguments.
   const Tensors& saved() const { return saved_; }

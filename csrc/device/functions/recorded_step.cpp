@@ -33,11 +33,8 @@ graph::Arrays RecordedStep::record(const Tensors& operands, const std::vector<do
   for (const at::Tensor& operand : operands) arrays.push_back(read(operand));
   auto rekey = [&](int64_t key) { return keys[std::ranges::find(recorded_keys_, key) - recorded_keys_.begin()]; };
   arrays = body_->bind(std::move(arrays), rekey);
-  for (size_t i = operands.size(); i < arrays.size(); ++i) {
-    if (body_->inputs[i].kind != Kind::Number) continue;
-    auto found = std::ranges::find(stand_ins_, arrays[i]->number->real.real());
-    if (found != stand_ins_.end())
-      arrays[i] = graph::make_number({arrays[i]->number->dtype, 0, numbers.at(found - stand_ins_.begin())});
+  for (auto [input, position] : numbers_) {
+    if (!numbers.empty()) arrays[input] = graph::make_number({arrays[input]->number->dtype, 0, numbers.at(position)});
   }
   graph::Arrays results = graph::record(plan_, std::move(arrays));
   for (size_t i = 0; i < written_; ++i) {
@@ -46,14 +43,40 @@ graph::Arrays RecordedStep::record(const Tensors& operands, const std::vector<do
   return results;
 }
 
-Tensors RecordedStep::operator()(const Tensors& inputs, const std::vector<double>& numbers) const {
+std::string RecordedStep::graph_key() const {
+  std::string key;
+  graph::append(key, plan_->id);
+  for (size_t i = 0; i < body_->inputs.size(); ++i) {
+    if (body_->inputs[i].kind == Kind::Number && !numbers_.contains(i)) body_->inputs[i].array->number->append_to(key);
+  }
+  return key;
+}
+
+Tensors RecordedStep::constants() const {
+  Tensors tensors;
+  for (size_t i = 0; i < body_->inputs.size(); ++i) {
+    const auto& [kind, array] = body_->inputs[i];
+    if (kind == Kind::Capture) tensors.push_back(make_tensor(array, plan_->operands[i].type));
+  }
+  return tensors;
+}
+
+Tensors RecordedStep::operands(const Tensors& inputs) const {
   Tensors operands;
   operands.reserve(sources_.size());
   for (const Source& source : sources_) {
     const at::Tensor& given = source.input ? inputs.at(*source.input) : source.fixed;
     const Geometry& layout = plan_->operands[operands.size()];
-    if (operands.size() < written_ && !given.is_inference()) given.unsafeGetTensorImpl()->bump_version();
     operands.push_back(has_layout(given, layout) ? given : view_storage(given.storage(), layout));
+  }
+  return operands;
+}
+
+Tensors RecordedStep::operator()(const Tensors& inputs, const std::vector<double>& numbers) const {
+  Tensors operands = this->operands(inputs);
+  for (const Source& source : std::span(sources_).first(written_)) {
+    const at::Tensor& given = source.input ? inputs[*source.input] : source.fixed;
+    if (!given.is_inference()) given.unsafeGetTensorImpl()->bump_version();
   }
   std::vector<int64_t> keys = hlo::map_vector(recorded_keys_, [](int64_t /*recorded*/) { return next_random_key(); });
   graph::Arrays results = record(operands, numbers, keys);
@@ -90,6 +113,7 @@ void StepCapture::used(const at::Tensor& tensor) {
   if (!seen_.try_emplace(storage_of(tensor), tensor.storage().getWeakStorageImpl()).second) return;
   if (tensor.storage().nbytes() == 0) return;
   Content original = content_of(tensor);
+  if (original.array && original.array->scope) return;  // It is a part of a function that was recorded earlier.
   GeometryPtr layout = layout_of_storage(tensor);
   at::Tensor whole = view_storage(tensor.storage(), *layout);
   at::Tensor placeholder = capture_.argument(whole);
@@ -112,9 +136,22 @@ void StepCapture::end() {
   for (Borrowed& each : borrowed_) set_content(each.whole, std::move(each.original));
 }
 
-std::pair<RecordedStep, Tensors> StepCapture::finish(const Tensors& inputs, const Tensors& outputs,
-                                                     const std::vector<double>& stand_ins,
-                                                     const std::vector<double>& numbers) {
+void StepCapture::take_numbers(const Tensors& tensors, uint64_t first,
+                               const std::function<size_t(const std::string&, double)>& position) {
+  std::vector<ArrayPtr> arrays = hlo::map_vector(tensors, read_storage);
+  std::unique_lock lock(graph::state_mutex());
+  std::vector<graph::NodePtr> nodes = graph::nodes_needed_by(arrays);
+  lock.unlock();
+  for (const graph::NodePtr& node : nodes) {
+    for (const graph::Argument& argument : node->signature->arguments) {
+      if (node->sequence < first || argument.kind != graph::Argument::Kind::Number) continue;
+      const ArrayPtr& array = node->operands[argument.operands[0]];
+      if (!numbers_.contains(array)) numbers_[array] = position(argument.name, array->number->real.real());
+    }
+  }
+}
+
+std::pair<RecordedStep, Tensors> StepCapture::finish(const Tensors& inputs, const Tensors& outputs) {
   for (const at::Tensor& output : outputs) used(output);
   observe_storages(nullptr);
   RecordedStep step;
@@ -164,7 +201,10 @@ std::pair<RecordedStep, Tensors> StepCapture::finish(const Tensors& inputs, cons
   share_id(*step.plan_, key_of_body(*step.body_, placeholders, results));
   step.plan_->replayed = true;
   for (int id : step.body_->graph->outputs) step.plan_->forwarded.push_back(id < 0 ? ~id : -1);
-  step.stand_ins_ = stand_ins;
+  for (size_t i = 0; i < step.body_->inputs.size(); ++i) {
+    if (auto found = numbers_.find(step.body_->inputs[i].array); found != numbers_.end())
+      step.numbers_[i] = found->second;
+  }
   // This run has the keys that the code drew. A replay draws as many from the default generator.
   for (uint64_t draw = first_draw_; draw < default_generator().get_offset(); ++draw) {
     step.recorded_keys_.push_back(static_cast<int64_t>(lowering::random_bits_at(seed_, draw)));
@@ -176,7 +216,7 @@ std::pair<RecordedStep, Tensors> StepCapture::finish(const Tensors& inputs, cons
 
   end();
   borrowed_.clear();
-  graph::Arrays values = step.record(operands, numbers, step.recorded_keys_);
+  graph::Arrays values = step.record(operands, {}, step.recorded_keys_);
   for (size_t i = step.written_; i < results.size(); ++i) {
     set_content(results[i], {std::move(values[i]), GeometryPtr(step.plan_, &*step.plan_->results[i])});
   }

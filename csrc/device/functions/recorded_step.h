@@ -4,6 +4,7 @@
 // gets a placeholder when the code first uses it, and its content back at the end.
 #pragma once
 
+#include <map>
 #include <unordered_map>
 
 #include "device/record/capture.h"
@@ -14,8 +15,13 @@ namespace lazuli {
 class RecordedStep {
  public:
   /// Records the body, and updates the storages that it writes. `inputs` must have the `layout_key` of the recorded
-  /// ones, and `numbers` replace the stand-ins. Returns new tensors for the recorded outputs, then for the leftovers.
+  /// ones, and `numbers` are the step's numbers. Returns new tensors for the outputs, then for the leftovers.
   Tensors operator()(const Tensors& inputs, const std::vector<double>& numbers) const;
+
+  /// For a comparison of two recordings: their ops and fixed numbers, what they have uploaded, and their operands.
+  std::string graph_key() const;
+  Tensors constants() const;
+  Tensors operands(const Tensors& inputs) const;
 
  private:
   friend class StepCapture;
@@ -33,6 +39,7 @@ class RecordedStep {
     int64_t offset;
   };
 
+  /// With no `numbers`, it has the recorded ones.
   graph::Arrays record(const Tensors& operands, const std::vector<double>& numbers,
                        const std::vector<int64_t>& keys) const;
 
@@ -42,7 +49,8 @@ class RecordedStep {
   std::vector<Source> sources_;
   size_t written_ = 0;
   std::vector<Output> outputs_;
-  std::vector<double> stand_ins_;
+  /// For each of the body's inputs that is one of the step's numbers, which one it is.
+  std::map<size_t, size_t> numbers_;
   std::vector<int64_t> recorded_keys_;
 };
 
@@ -53,10 +61,13 @@ class StepCapture final : StorageObserver {
   ~StepCapture() override;
   StepCapture(StepCapture&&) = delete;
 
-  /// Ends the capture, and runs the step once on the code's own tensors. The code has used the distinct `stand_ins` in
-  /// place of `numbers`. Returns the step, and the leftovers: a tensor for each other new storage that is still alive.
-  std::pair<RecordedStep, Tensors> finish(const Tensors& inputs, const Tensors& outputs,
-                                          const std::vector<double>& stand_ins, const std::vector<double>& numbers);
+  /// Takes the numbers that went into these tensors, in ops from the sequence number `first` on, for numbers of the
+  /// step, which each replay gives anew. `position` says which one an argument of that name and value is.
+  void take_numbers(const Tensors& tensors, uint64_t first,
+                    const std::function<size_t(const std::string& name, double value)>& position);
+  /// Ends the capture, and runs the step once on the code's own tensors. Returns the step, and the leftovers: a tensor
+  /// for each other new storage that is still alive.
+  std::pair<RecordedStep, Tensors> finish(const Tensors& inputs, const Tensors& outputs);
   /// Gives the storages their contents back, if `finish` has not.
   void end();
 
@@ -78,6 +89,7 @@ class StepCapture final : StorageObserver {
   std::unordered_map<const c10::StorageImpl*, c10::weak_intrusive_ptr<c10::StorageImpl>> seen_;
   std::vector<const c10::StorageImpl*> made_;
   std::vector<Borrowed> borrowed_;
+  std::unordered_map<ArrayPtr, size_t> numbers_;
 };
 
 /// Equal for lists of tensors that have the same geometry and flags, and share storages in the same way.

@@ -29,8 +29,8 @@ class Capture {
   /// Between these, all that this thread records is inside the capture. Without them, only what uses its arguments is.
   void enter() { entered_.push_back(std::make_unique<graph::ActiveScope>(scope_)); }
   void leave() { entered_.pop_back(); }
-  /// The tensors of a closed capture have leaked if they are used.
-  void set_open(bool open) { scope_->open = open; }
+  /// The tensors of a closed capture have leaked if they are used. Returns whether it was open.
+  bool set_open(bool open) { return std::exchange(scope_->open, open); }
 
   /// Those recorded since the last call.
   Checks take_checks() const { return {std::exchange(scope_->checks, {})}; }

@@ -1,6 +1,7 @@
 #include "device/record/shape_inference.h"
 
 #include <ATen/EmptyTensor.h>
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <c10/util/ScopeExit.h>
 
 #include <set>
@@ -33,6 +34,7 @@ Stack ask_meta(const Operator& op, Arguments arguments) {
   if (op.is_structured()) {
     // This kernel checks, allocates, and calls the `out=` form, all in C++; the Meta key's is often Python.
     Stack stack = arguments.vec();
+    at::AutoDispatchBelowADInplaceOrView below;  // The arguments may be dual tensors.
     auto restore = c10::make_scope_exit([outer = std::exchange(shapes_only, true)] { shapes_only = outer; });
     op.handle.callBoxedForDispatchKey(c10::DispatchKey::CompositeExplicitAutogradNonFunctional, stack);
     return stack;
@@ -144,13 +146,15 @@ bool inferring_shapes() { return shapes_only; }
 
 Inferred infer(const Operator& op, Arguments arguments) {
   if (shape_depends_on_data(op, arguments)) return {std::nullopt, false};
+  // A custom op need not have a fake kernel: its own then gives the shapes.
+  if (op.is_custom && !op.handle.hasKernelForDispatchKey(c10::DispatchKey::Meta) && !op.composite_kernel()) return {};
   bool has_meta = op.handle.hasComputedKernelForDispatchKey(c10::DispatchKey::Meta);
   std::optional<Stack> returns;
   std::exception_ptr refusal;
   try {
     if (has_meta) returns = ask_meta(op, arguments);
   } catch (const std::exception& error) {
-    // A custom op need not have a fake kernel: its own then gives the shapes.
+    // `torch.library.custom_op` gives it one that says so.
     if (op.is_custom && std::string_view(error.what()).find("no fake impl registered") != std::string_view::npos)
       return {};
     refusal = std::current_exception();

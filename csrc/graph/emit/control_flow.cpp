@@ -100,7 +100,7 @@ Slots Emitter::emit_control_flow(const Signature& signature, const Slots& operan
     auto carried = static_cast<int64_t>(flow.carried);
     Values all = values_of(visible);
     auto step = [&](const Value& index, const Values& now) {
-      Values next = iterate(0, {now.begin() + extra, now.end()}, index);
+      Values next = iterate(0, {now.begin() + extra, now.end()}, flow.first == 0 ? index : index + flow.first);
       return hlo::concat(checks.after({now.begin(), now.begin() + extra}), next);
     };
     results = for_each_row(flow.length, flow.reverse,

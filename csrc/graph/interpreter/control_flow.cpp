@@ -39,7 +39,7 @@ Tensors run_control_flow(const Signature& signature, Tensors operands,
   for (int64_t i = 0; i < flow.length; ++i) {
     int64_t index = flow.reverse ? flow.length - 1 - i : i;
     for (size_t k = flow.carried; k < signature.visible_operands; ++k) carry.push_back(operands[k].select(0, index));
-    carry = iterate(0, std::move(carry), index);
+    carry = iterate(0, std::move(carry), flow.first + index);
     for (size_t k = 0; k < stacked.size(); ++k) stacked[k].select(0, index).copy_(carry[flow.carried + k]);
     carry.resize(flow.carried);
   }

@@ -78,6 +78,7 @@ struct ControlFlow {
   size_t carried = 0;
   int64_t length = 0;
   bool reverse = false;
+  int64_t first = 0;  // The iteration of its first row, if it is a part of a longer loop.
 };
 
 /// How an op is computed: by its lowering, by its decomposition into other instructions, by a fallback kernel on the

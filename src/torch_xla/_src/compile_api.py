@@ -6,20 +6,11 @@ from typing import overload
 
 from torch_xla import _XLAC
 from torch_xla._src.replay.replayer import Replayer
-from torch_xla._src.runtime.compiled_region import (
-    CompiledRegion,
-    eager_mode,
-    eager_mode_context,
-    is_eager_mode,
-    variants_of,
-)
+from torch_xla._src.runtime.compiled_region import CompiledRegion, variants_of
 from torch_xla._src.runtime.policy import set_custom_compile_options
 from torch_xla._src.util import P, R
 
 _Options = Mapping[str, bool | int | float | str] | None
-
-# An earlier release pickled all of these under one path.
-__all__ = ["CompiledRegion", "compile", "eager_mode", "eager_mode_context", "is_eager_mode", "step"]
 
 
 class _ReplayedRegion(CompiledRegion):
@@ -65,7 +56,7 @@ def compile(
     recording more than that many variants, which are counted for `f` and `name`, however often `f` is wrapped. `name`
     appears in those errors. A nested region joins the outer one's graph.
 
-    With `replay`, the function is recorded, usually at its second call, and later calls run none of its Python code.
+    With `replay`, the function is recorded, usually within two calls, and later calls run none of its Python code.
     It is recorded anew, with a `ReplayWarning`, when a shape, a flag or another value that it uses has changed. What a
     replay could not repeat, such as a host read, is an `UnreplayableError`. Results are detached.
 

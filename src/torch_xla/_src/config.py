@@ -75,6 +75,7 @@ COMPOSITE_OPS = _text("XLA_COMPOSITE_OP", "default", "The ops that are emitted a
 COMPILE_POLICY = _choice("XLA_COMPILE_POLICY", ["auto", "always", "never"], "When graphs are compiled, not interpreted")
 STRICT = _flag("XLA_STRICT", "A fallback to the CPU is an error")
 VERIFY_KERNELS = _flag("XLA_VERIFY_KERNELS", "Check each kernel against its decomposition")
+VERIFY_REPLAY = _flag("XLA_VERIFY_REPLAY", "Run a replayed step's code again, and check the recording against it")
 HLO_DEBUG = _flag("XLA_HLO_DEBUG", "Put source lines in the HLO")
 DEBUG_LEVEL = _count("PT_XLA_DEBUG_LEVEL", 0, "Above 0, explain each compile", least=0)
 DUMP_FILE = _text("XLA_SAVE_TENSORS_FILE", "", "Append each new graph to this file")
@@ -194,6 +195,7 @@ def change(affects_compiles: bool = True, **settings: object) -> Undo:
 def apply_at_import() -> None:
     """Hand the core the variables that it needs to record ops, and report bad values of the others early."""
     _XLAC.change_settings(source_locations=HLO_DEBUG.get(), strict=STRICT.get(), verify_kernels=VERIFY_KERNELS.get())
+    _XLAC.change_settings(verify_replay=VERIFY_REPLAY.get())
     _XLAC.change_settings(compile_policy=_XLAC.CompilePolicy.__members__[COMPILE_POLICY.get()])
     cache_variables = (MAX_PROGRAMS, DISK_CACHE_READ_ONLY, DISK_CACHE_MAX_MIB)
     for variable in (*cache_variables, DEBUG_LEVEL, DUMP_FORMAT, PEER_TIMEOUT, CPU_DEVICES, BLOCK_CACHE):

@@ -8,7 +8,7 @@ from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import checkpoint
 
 from torch_xla import _XLAC
-from torch_xla._src.capture.context import can_record
+from torch_xla._src.capture.context import can_record, is_transformed
 from torch_xla._src.capture.forward_backward import RecordedForwardBackward, Unrepeatable
 from torch_xla._src.diagnostics import explain
 from torch_xla._src.util import graph_modules
@@ -40,6 +40,8 @@ class _CompiledGraph:
         self._recordings: dict[object, _Recording | None] = {}
 
     def __call__(self, *args: object) -> object:
+        if is_transformed():
+            return self._module(*args)
         tensors = [arg for arg in args if isinstance(arg, Tensor)]
         others = () if len(tensors) == len(args) else tuple(None if isinstance(a, Tensor) else repr(a) for a in args)
         key = _XLAC.call_key(tensors), others
@@ -51,7 +53,7 @@ class _CompiledGraph:
         if recording is None:
             return self._module(*args)
         call, structure = recording
-        return tuple(call(tensors)) if structure is None else structure.unflatten(call(tensors))
+        return tuple(call.run(tensors)) if structure is None else structure.unflatten(call.run(tensors))
 
     def _record(self, template: list[object], tensors: list[Tensor]) -> _Recording | None:
         structure: list[pytree.TreeSpec | None] = []

@@ -1,13 +1,13 @@
 """Small helpers that several layers share."""
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -28,21 +28,20 @@ def outside_dynamo(function: Callable[P, R]) -> Callable[P, R]:
     return wrapper
 
 
-def tensors_in(tree: object) -> list[Tensor]:
-    """Return the tensors in a nest of containers, in order."""
-    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
+def publish(module: str, *exported: Any) -> None:
+    """Make a public module the `__module__` of these, so that pickles and messages name no private path.
 
-
-def flatten_tensors(tree: R) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], R]]:
-    """Return the tensors in a nest of containers, and a function that rebuilds it with other tensors."""
-    leaves, structure = pytree.tree_flatten(tree)
-    outline = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-
-    def rebuild(tensors: Sequence[Tensor]) -> Any:
-        new = iter(tensors)
-        return pytree.tree_unflatten([next(new) if leaf is Tensor else leaf for leaf in outline], structure)
-
-    return [leaf for leaf in leaves if isinstance(leaf, Tensor)], rebuild
+    A private module stands for all that it defines. The default is the public module's `__all__`.
+    """
+    for each in exported or [getattr(sys.modules[module], name) for name in sys.modules[module].__all__]:
+        if not inspect.ismodule(each):
+            values = [each] if getattr(each, "__module__", "").startswith("torch_xla._src.") else []
+        else:
+            named = (value for name, value in vars(each).items() if name[0] != "_" and "._src." in each.__name__)
+            values = [value for value in named if getattr(value, "__module__", None) == each.__name__]
+        for value in values:
+            if inspect.isclass(value) or inspect.isfunction(value):
+                value.__module__ = module
 
 
 def is_differentiable(tensor: Tensor) -> bool:
@@ -59,12 +58,3 @@ def bullets(items: Sequence[str]) -> str:
     """Return the first few items as a list for a message, each on a new line."""
     rest = [f"and {len(items) - _MAX_BULLETS} more"] if len(items) > _MAX_BULLETS else []
     return "".join(f"\n    - {line}" for line in [*items[:_MAX_BULLETS], *rest])
-
-
-def gradients_of(
-    outputs: Sequence[Tensor], inputs: Sequence[Tensor], grads: Sequence[Tensor], **options: Any
-) -> list[Tensor | None]:
-    """Return each input's gradient, or None. `grads` has an entry for each output that requires a gradient."""
-    roots, leaves = ([each for each in tensors if each.requires_grad] for tensors in (outputs, inputs))
-    found = iter(torch.autograd.grad(roots, leaves, grads, allow_unused=True, **options))
-    return [next(found) if each.requires_grad else None for each in inputs]

@@ -11,6 +11,7 @@ from torch.types import FileLike
 
 import torch_xla
 from torch_xla import _XLAC, runtime
+from torch_xla._src.cluster import collectives as _collectives
 from torch_xla._src.cluster.collectives import *  # noqa: F403
 from torch_xla._src.cluster.collectives import _fetch_gradients as _fetch_gradients
 from torch_xla._src.cluster.collectives import reduce_gradients
@@ -23,6 +24,7 @@ from torch_xla._src.runtime.devices import DeviceLike, resolve
 from torch_xla._src.runtime.step import add_step_closure as add_step_closure
 from torch_xla._src.runtime.step import optimization_barrier_ as optimization_barrier_
 from torch_xla._src.runtime.world import is_master_ordinal as is_master_ordinal
+from torch_xla._src.util import publish as _publish
 
 _Device = torch.device | str
 
@@ -209,3 +211,6 @@ def _maybe_convert_to_cpu(data: Any, convert: bool = True) -> Any:
         return aliases.download(data)
     materialize(data)
     return data
+
+
+_publish(__name__, _collectives, ToXlaTensorArena, add_step_closure, optimization_barrier_, is_master_ordinal)

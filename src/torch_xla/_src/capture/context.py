@@ -9,14 +9,22 @@ from torch import Tensor
 from torch_xla import _XLAC
 
 
+def is_transformed() -> bool:
+    """Return whether a tracer, a functorch transform or forward AD is active, each of which must see every op."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch._C._is_tracing()
+    )
+
+
 def can_record(tensors: Sequence[Tensor]) -> bool:
-    """Return whether these are plain xla tensors, and no tracer, functorch transform or forward AD is active."""
+    """Return whether these are plain xla tensors, and their ops may be recorded as one."""
     return (
         any(tensor.device.type == "xla" for tensor in tensors)
         and all(type(tensor) in (Tensor, torch.nn.Parameter) for tensor in tensors)
-        and not torch.compiler.is_compiling()
-        and not torch._C._are_functorch_transforms_active()
-        and torch.autograd.forward_ad._current_level < 0
+        and not is_transformed()
     )
 
 

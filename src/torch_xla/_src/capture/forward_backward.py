@@ -5,17 +5,17 @@ They are recorded on placeholders by the ordinary recorder, so autocast, composi
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from itertools import zip_longest
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from torch_xla import _XLAC
 from torch_xla._src.capture.context import capturing, random_keys
-from torch_xla._src.util import gradients_of
+from torch_xla._src.capture.function import Call, Function, Keys, Mask, defined, mask_of, spread
+from torch_xla._src.capture.transforms import Gradients
 
-Function = Callable[[Sequence[Tensor]], Sequence[object]]
+Code = Callable[[Sequence[Tensor]], Sequence[object]]
 
 
 class Unrepeatable(Exception):
@@ -54,35 +54,46 @@ def _storages(tensors: Sequence[Tensor]) -> list[int]:
     return [_XLAC._xla_get_tensor_id(tensor) for tensor in tensors]
 
 
-class RecordedForwardBackward:
-    """Equivalent to calling the function, for tensors and modes with the same `_XLAC.call_key`."""
+class _Backward(NamedTuple):
+    """The backward pass for one mask of gradients."""
 
-    def __init__(self, function: Function, tensors: Sequence[Tensor]) -> None:
-        self._function = function
-        forward = _XLAC.Capture("a compiled function")
+    recorded: "_XLAC.RecordedFunction"
+    reached: Mask
+    residuals: list[int]  # The positions of those that it takes.
+    draws: int
+
+
+class RecordedForwardBackward(Function):
+    """`run` is equivalent to calling the code, for tensors and modes with the same `_XLAC.call_key`."""
+
+    def __init__(self, code: Code, tensors: Sequence[Tensor]) -> None:
+        super().__init__("a compiled function")
+        self._code = code
+        self._backwards: dict[Mask, _Backward] = {}
+        self._harmless: set[object] = set()  # Writes between the two passes, for each mask.
+        self._residuals: dict[int, tuple[int, Tensor]] = {}  # With their positions, by their content.
         try:
             with _restoring_modes():
-                self._record(forward, tensors)
+                self._record(tensors)
         finally:
-            forward.set_open(False)
+            self.capture.set_open(False)
 
-    def _record(self, forward: "_XLAC.Capture", tensors: Sequence[Tensor]) -> None:
+    def _record(self, tensors: Sequence[Tensor]) -> None:
         generator = _XLAC.default_generator()
-        start, seed, offset, modes = generator.get_state(), generator.initial_seed(), generator.get_offset(), _modes()
-        arguments = [forward.argument(tensor) for tensor in tensors]
-        with capturing(forward):
-            # Placeholders are read-only, and the function may write to its inputs.
+        self._start = generator.get_state()
+        seed, offset, modes = generator.initial_seed(), generator.get_offset(), _modes()
+        arguments = self.arguments = [self.capture.argument(tensor) for tensor in tensors]
+        with capturing(self.capture):
+            # Placeholders are read-only, and the code may write to its inputs.
             inputs = [each.clone().requires_grad_(tensors[i].requires_grad) for i, each in enumerate(arguments)]
-            returned = list(self._function(inputs))
-        self._forward_draws = generator.get_offset() - offset
-        if _modes() != modes or generator.initial_seed() != seed or self._forward_draws < 0:
+            returned = list(self._code(inputs))
+        draws = generator.get_offset() - offset
+        if _modes() != modes or generator.initial_seed() != seed or draws < 0:
             raise Unrepeatable("it changes the gradient mode, autocast or the random state")
 
         outputs = [each for each in returned if isinstance(each, Tensor)]
-        self._returned = [Tensor if isinstance(each, Tensor) else each for each in returned]
+        self._constants = [Tensor if isinstance(each, Tensor) else each for each in returned]
         self._written = [i for i, each in enumerate(inputs) if not _XLAC.same_content(each, arguments[i])]
-        self._differentiable = [each.requires_grad for each in outputs]
-        self._like = [(each.shape, each.dtype) for each in outputs]
         storages = _storages([*inputs, *outputs])
         if len(set(storages)) < len(storages):
             raise Unrepeatable("an output shares its memory with an input or another output")
@@ -91,74 +102,64 @@ class RecordedForwardBackward:
             if reshaped or (i in self._written and (each.grad_fn or each.stride() != tensors[i].stride())):
                 raise Unrepeatable("it reshapes an input, or writes to one that has gaps or needs a gradient")
 
-        backward = _XLAC.Capture("the backward pass of a compiled function")
-        incoming = [backward.argument(each) for each in outputs if each.requires_grad]
-        gradients: list[Tensor | None] = [None] * len(inputs)
-        if incoming:
-            with capturing(backward), torch.autocast("xla", enabled=False):
-                gradients = gradients_of(outputs, inputs, incoming)
-        self._has_gradient = [each is not None for each in gradients]
-        self._backward_draws = generator.get_offset() - offset - self._forward_draws
-        generator.set_state(start)
-        keys = random_keys(self._forward_draws + self._backward_draws)
-        self._backward = _XLAC.RecordedFunction(
-            backward, incoming, [each for each in gradients if each is not None], keys
-        )
-        results = [*outputs, *(inputs[i] for i in self._written), *self._backward.saved()]
-        self._forward = _XLAC.RecordedFunction(forward, arguments, results, keys)
+        self.leaves = inputs
+        with torch.enable_grad():
+            self.end([*outputs, *(inputs[i].detach() for i in self._written)])
+        generator.set_state(self._start)
+        self._keys = random_keys(draws)
+        self._backward_for(tuple(self.differentiable))  # It needs all residuals that any other does.
+        results = [*self.returned, *(tensor for _, tensor in self._residuals.values())]
+        self._forward = _XLAC.RecordedFunction(self.capture, arguments, results, self.checks, self._keys)
         if self._forward.saved():
             raise Unrepeatable("it uses a tensor from inside a composite")
 
-    def __call__(self, tensors: Sequence[Tensor]) -> Sequence[object]:
+    def _backward_for(self, mask: Mask) -> _Backward:
+        if mask in self._backwards:
+            return self._backwards[mask]
+        capture, generator = _XLAC.Capture("the backward pass of a compiled function"), _XLAC.default_generator()
+        incoming = [capture.argument(each) for each, has in zip(self.outputs, mask, strict=True) if has]
+        with self.opened(), _restoring_modes(), capturing(capture), torch.autocast("xla", enabled=False):
+            torch._C._set_grad_enabled(False)
+            generator.set_state(self._start)
+            keys, offset = random_keys(len(self._keys)), generator.get_offset()
+            found = self.gradients(spread(incoming, mask))
+            draws = generator.get_offset() - offset
+            generator.set_offset(offset)
+            keys += random_keys(draws)
+            recorded = _XLAC.RecordedFunction(capture, incoming, defined(found), capture.take_checks(), keys)
+        known = self._residuals
+        positions = [known.setdefault(_XLAC.content_id(each), (len(known), each))[0] for each in recorded.saved()]
+        return self._backwards.setdefault(mask, _Backward(recorded, mask_of(found), positions, draws))
+
+    def run(self, tensors: Sequence[Tensor]) -> Sequence[object]:
+        """Return what the code would, and write what it would write."""
         if self._written and self._writes_an_alias(tensors):
-            return self._function(tensors)
-        count = len(self._differentiable)
-        if any(self._differentiable):
-            with contextlib.nullcontext() if torch.is_grad_enabled() else torch.enable_grad():
-                results: Sequence[Tensor] = _apply(self, *tensors)
-        else:
-            results = self._forward(tensors, random_keys(self._forward_draws))
+            return self._code(tensors)
+        keys = dict(zip(self._keys, random_keys(len(self._keys)), strict=True))
+        with contextlib.nullcontext() if torch.is_grad_enabled() else torch.set_grad_enabled(any(self.differentiable)):
+            results = self(tensors, keys)
         if self._written:
             with torch.no_grad():
-                torch._foreach_copy_([tensors[i] for i in self._written], list(results[count:]))
+                torch._foreach_copy_([tensors[i] for i in self._written], results[-len(self._written) :])
         outputs = iter(results)
-        return [next(outputs) if each is Tensor else each for each in self._returned]
+        return [next(outputs) if each is Tensor else each for each in self._constants]
 
     def _writes_an_alias(self, tensors: Sequence[Tensor]) -> bool:
         storages = _storages(tensors)
         return len(set(storages)) < len(storages) and any(storages.count(storages[i]) > 1 for i in self._written)
 
+    def forward(self, operands: Sequence[Tensor], keys: Keys) -> tuple[list[Tensor], "_XLAC.SavedTensors"]:
+        return self._forward.call_and_save(operands, list(keys.values()), len(self.outputs))
 
-class _AutogradNode(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, call: RecordedForwardBackward, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.call, ctx.keys = call, random_keys(call._forward_draws)
-        results, ctx.kept = call._forward.call_and_save(tensors, ctx.keys, len(call._like) + len(call._written))
-        if torch._C._autograd._top_saved_tensors_default_hooks(False) is not None:
-            ctx.save_for_backward(*ctx.kept.tensors)
-            ctx.kept = None
-        if constants := [each for each, wanted in zip_longest(results, call._differentiable) if not wanted]:
-            ctx.mark_non_differentiable(*constants)
-        ctx.set_materialize_grads(False)
-        return tuple(results)
+    def backward(self, call: Call, grads: Gradients) -> Gradients:
+        if call.residuals is None or torch.is_grad_enabled():  # Residuals have no gradients.
+            return super().backward(call, grads)
+        recorded, reached, residuals, draws = self._backward_for(mask_of(grads))
+        keys = [*call.keys.values(), *random_keys(draws)]
+        return spread(recorded.call_with(defined(grads), call.residuals, residuals, keys), reached)
 
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise NotImplementedError("torch.compile with the backend 'openxla' does not support create_graph=True")
-        call: RecordedForwardBackward = ctx.call
-        incoming = [
-            torch.zeros(shape, dtype=dtype, device="xla") if grad is None else grad
-            for grad, (shape, dtype), wanted in zip(grads, call._like, call._differentiable, strict=False)
-            if wanted
-        ]
-        saved = ctx.saved_tensors  # This raises if an earlier backward pass has freed the graph.
-        kept = ctx.kept or _XLAC.SavedTensors(saved)
-        if not torch._C._autograd._get_current_graph_task_keep_graph():
-            ctx.kept = None
-        found = iter(call._backward.call_with(incoming, kept, ctx.keys + random_keys(call._backward_draws)))
-        return None, *[next(found) if has else None for has in call._has_gradient]
-
-
-# Skips `Function.apply`'s scan of the arguments for functorch's wrappers, which `can_record` has ruled out.
-_apply: Callable[..., tuple[Tensor, ...]] = super(torch.autograd.Function, _AutogradNode).apply
+    def check_writes(self, mask: Mask, written: Sequence[int]) -> None:
+        others = tuple(each for each in written if each not in self._written)
+        if others and (mask, others) not in self._harmless:
+            super().check_writes(mask, others)
+            self._harmless.add((mask, others))

@@ -21,7 +21,8 @@ from torch_xla import _XLAC
 from torch_xla._src import config
 from torch_xla._src.cluster import kv_store, peers, replica_ops
 from torch_xla._src.runtime import world
-from torch_xla._src.util import outside_dynamo, tensors_in
+from torch_xla._src.trees import tensors_in
+from torch_xla._src.util import outside_dynamo
 
 _Op = dist.ReduceOp
 _REDUCTIONS = {"SUM": "sum", "AVG": "sum", "PRODUCT": "mul", "MIN": "min", "MAX": "max"}

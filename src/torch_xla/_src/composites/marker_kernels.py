@@ -10,11 +10,11 @@ from torch import Tensor
 
 from torch_xla import _XLAC
 from torch_xla._src.capture.context import can_record
-from torch_xla._src.composites import markers
+from torch_xla._src.composites import known_ops, markers
 from torch_xla._src.composites.attributes import check_attributes, check_name
 from torch_xla._src.composites.builder import StableHLOCompositeBuilder
 from torch_xla._src.composites.call import CompositeCall
-from torch_xla._src.util import tensors_in
+from torch_xla._src.trees import tensors_in
 
 
 class _Thread(threading.local):
@@ -46,13 +46,17 @@ def _end(tensors: Sequence[Tensor], mark: str) -> list[Tensor]:
     return _thread.endings.pop(mark, markers.copies)(tensors)
 
 
-def _kernel(build: Any, otherwise: Any, keys: torch.DispatchKeySet, tensors: Sequence[Tensor], mark: str) -> Any:
-    return build(tensors, mark) if can_record(tensors) else otherwise.call_boxed(keys, tensors, mark)
+def _as_whole_op(result: Tensor, inputs: Sequence[Tensor], kind: str) -> Tensor:
+    return result.clone() if (found := known_ops.replacement(result, inputs, kind)) is None else found
+
+
+def _kernel(build: Any, otherwise: Any, keys: torch.DispatchKeySet, *args: object) -> Any:
+    return build(*args) if can_record(tensors_in(args)) else otherwise.call_boxed(keys, *args)
 
 
 def install() -> None:
     """Without these kernels, only our own backend and exporter would see the composites in a graph."""
-    for name, build in (("mark_inputs", _begin), ("mark_outputs", _end)):
+    for name, build in (("mark_inputs", _begin), ("mark_outputs", _end), ("as_whole_op", _as_whole_op)):
         for key in ("AutogradXLA", "XLA"):
             general = torch.library.get_kernel(f"lazuli::{name}", key.replace("XLA", "CPU"))
             markers.library.impl(name, functools.partial(_kernel, build, general), key, with_keyset=True)

@@ -1,6 +1,6 @@
 """Marker ops, which delimit a composite in the FX graphs of `torch.export` and `torch.compile`.
 
-They are copies, except on real xla tensors, where `marker_kernels` builds the composite.
+They are copies, except on real xla tensors, where `marker_kernels` builds the composite or the whole op.
 """
 
 import json
@@ -28,6 +28,14 @@ def define_ops() -> None:
         library.define(f"{name}(Tensor[] tensors, str mark) -> Tensor[]")
         library.impl(name, copies, "CompositeExplicitAutograd")
         torch.library.register_autograd(f"lazuli::{name}", lambda ctx, grads: (grads, None), lib=library)
+    library.define("as_whole_op(Tensor result, Tensor[] inputs, str kind) -> Tensor")
+    library.impl("as_whole_op", lambda result, inputs, kind: result.clone(), "CompositeExplicitAutograd")
+    torch.library.register_autograd(
+        "lazuli::as_whole_op",
+        lambda ctx, grad: (grad, [None] * ctx.count, None),
+        setup_context=lambda ctx, inputs, output: setattr(ctx, "count", len(inputs[1])),
+        lib=library,
+    )
 
 
 def is_exporting() -> bool:

@@ -14,7 +14,8 @@ from torch_xla._src.capture.context import can_record, capturing
 from torch_xla._src.composites import markers
 from torch_xla._src.composites.attributes import Attributes, check_attributes, check_name
 from torch_xla._src.composites.call import WANTED, Backward, CompositeCall, told_if_it_asks
-from torch_xla._src.util import P, R, flatten_tensors, is_differentiable
+from torch_xla._src.trees import flat_call, tensors_in, with_tensors
+from torch_xla._src.util import P, R, is_differentiable
 
 
 def run_composite(
@@ -25,17 +26,16 @@ def run_composite(
     operands: list[Tensor],
     backward: Callable[[], Backward] | None = None,
     saves_results: bool = False,
-    keep: Callable[[tuple[CompositeCall, Callable[[Sequence[Tensor]], R]]], object] | None = None,
 ) -> R:
-    """Return `body(operands)`, as one composite where that can be recorded. `keep` gets what could repeat it."""
+    """Return `body(operands)`, as one composite where that can be recorded."""
     if (backward is not None or saves_results) and torch.compiler.is_dynamo_compiling() and not markers.is_exporting():
         # A marker op cannot say how to differentiate, so Dynamo breaks its graph at this composite.
         outside = torch.compiler.disable(run_composite)
         return cast(R, outside(name, version, attributes, body, operands, backward, saves_results))
     if markers.wanted(operands):
         mark = markers.encode(name, version, attributes(), False)
-        outputs, rebuild = flatten_tensors(body(torch.ops.lazuli.mark_inputs.default(operands, mark)))
-        return rebuild(torch.ops.lazuli.mark_outputs.default(outputs, mark))
+        result = body(torch.ops.lazuli.mark_inputs.default(operands, mark))
+        return with_tensors(result, torch.ops.lazuli.mark_outputs.default(tensors_in(result), mark))
     if not can_record(operands):
         return body(operands)
 
@@ -45,15 +45,13 @@ def run_composite(
     operands = [operand.to("xla") for operand in operands]
     call = CompositeCall(name, version, attributes())
     call.arguments = call.placeholders(operands)
-    call.backward, call.saves_results = backward() if backward is not None else None, saves_results
+    call.own_backward, call.saves_results = backward() if backward is not None else None, saves_results
     try:
         with capturing(call.capture), torch.set_grad_enabled(torch.is_grad_enabled() and backward is None):
-            outputs, rebuild = flatten_tensors(body(call.arguments))
-        if not outputs:
+            result = body(call.arguments)
+        if not (outputs := tensors_in(result)):
             raise TypeError(f"{name} should return at least one tensor")
-        if keep is not None:
-            keep((call, rebuild))
-        return rebuild(call.finish(operands, outputs))
+        return with_tensors(result, call.finish(operands, outputs))
     except RuntimeError as error:
         # For an operand that needs a gradient, autograd's in-place check fires before the device's own.
         if "leaf Variable" in str(error) and "in-place" in str(error):
@@ -121,14 +119,10 @@ def composite(
         def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
             bound = signature.bind(*args, **kwargs)
             bound.apply_defaults()
-            operands, rebuild = flatten_tensors((bound.args, bound.kwargs))
+            operands, body = flat_call(name, function, bound.args, bound.kwargs)
 
             def attributes() -> Attributes:
                 return check_attributes(name, dict(_non_tensors(bound)))
-
-            def body(tensors: Sequence[Tensor]) -> R:
-                inner_args, inner_kwargs = rebuild(tensors)
-                return function(*inner_args, **inner_kwargs)
 
             own = None if backward is None else lambda: _with_forward_state(name, backward, attributes())
             return run_composite(name, version, attributes, body, operands, own, bool(saves_results))
@@ -150,5 +144,5 @@ def _non_tensors(bound: Any) -> Iterator[tuple[str, object]]:
         parameter = bound.signature.parameters[key]
         for each_key, each in value.items() if parameter.kind is parameter.VAR_KEYWORD else [(key, value)]:
             is_empty_rest = parameter.kind is parameter.VAR_POSITIONAL and not each
-            if not (is_empty_rest or isinstance(each, nn.Module) or flatten_tensors(each)[0]):
+            if not (is_empty_rest or isinstance(each, nn.Module) or tensors_in(each)):
                 yield each_key, each

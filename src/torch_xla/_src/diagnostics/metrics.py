@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from torch_xla import _XLAC
 
-_FALLBACK_PREFIX = "aten::"
+_OWN_PREFIXES = ("Kernel::", "Composite::")  # Any other counter with a namespace counts a fallback.
 _HEADLINES = {
     "Compiles": "CompileTime",
     "Host reads": "TransferFromDeviceTime",
@@ -35,8 +35,8 @@ def metric_data(name: str) -> tuple[int, float, tuple[tuple[float, float], ...]]
 
 
 def executed_fallback_ops() -> list[str]:
-    """Return the ops that ran on PyTorch's CPU kernels because they have no lowering, as `aten::name`."""
-    return [name for name in counter_names() if name.startswith(_FALLBACK_PREFIX)]
+    """Return the ops that ran on PyTorch's CPU kernels because they have no lowering, as `namespace::name`."""
+    return [name for name in counter_names() if "::" in name and not name.startswith(_OWN_PREFIXES)]
 
 
 def clear_counters() -> None:

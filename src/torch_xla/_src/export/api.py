@@ -14,7 +14,7 @@ from torch.export import ExportedProgram
 from torch_xla import _XLAC
 from torch_xla._src.export import files, from_graph, from_step
 from torch_xla._src.export.program import Port, Program
-from torch_xla._src.util import tensors_in
+from torch_xla._src.trees import tensors_in
 
 PathLike = str | os.PathLike[str]
 

@@ -12,7 +12,8 @@ from torch.utils import _pytree as pytree
 
 from torch_xla._src.composites.custom_call import stablehlo_custom_call
 from torch_xla._src.export.program import Program, capture_program
-from torch_xla._src.util import flatten_tensors, graph_modules, tensors_in
+from torch_xla._src.trees import tensors_in, with_tensors
+from torch_xla._src.util import graph_modules
 
 
 def _as_custom_call(op: Any) -> Callable[..., object]:
@@ -20,14 +21,12 @@ def _as_custom_call(op: Any) -> Callable[..., object]:
         if op._schema.is_mutable:
             raise NotImplementedError(f"{op} writes to an argument, and so cannot be exported as a custom call")
         named = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
-        like, rebuild = flatten_tensors(
-            op(**pytree.tree_map_only(Tensor, lambda each: torch.empty_like(each, device="meta"), named))
-        )
+        model = op(**pytree.tree_map_only(Tensor, lambda each: torch.empty_like(each, device="meta"), named))
+        like = tensors_in(model)
         others = {name: str(value) for name, value in named.items() if not tensors_in(value)}
         shapes, dtypes = [each.shape for each in like], [each.dtype for each in like]
-        return rebuild(
-            tensors_in(stablehlo_custom_call(tensors_in(named), str(op), shapes, dtypes, frontend_attributes=others))
-        )
+        results = stablehlo_custom_call(tensors_in(named), str(op), shapes, dtypes, frontend_attributes=others)
+        return with_tensors(model, tensors_in(results))
 
     return custom_call
 

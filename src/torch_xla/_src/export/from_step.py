@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from torch_xla._src.export.program import Program, capture_program
-from torch_xla._src.util import tensors_in
+from torch_xla._src.trees import tensors_in
 
 Place = tuple[MutableMapping[str, Any], str]
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torch_xla import _XLAC
 from torch_xla._src.capture.context import capturing
-from torch_xla._src.util import tensors_in
+from torch_xla._src.trees import tensors_in
 
 KINDS = ("state", "argument", "constant", "random_key")
 _MAIN = re.compile(r"^ *func\.func (?:public )?@main(\(.*)\{$", re.MULTILINE)

@@ -1,7 +1,6 @@
 """`mark_composites`: makes parts of a model composites, without an edit of its code."""
 
 import contextlib
-import functools
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -14,8 +13,8 @@ from torch_xla._src.composites.attributes import Attributes, check_attributes, c
 from torch_xla._src.composites.user_defined import composite, run_composite
 from torch_xla._src.marking import known_layers
 from torch_xla._src.marking.overrides import Function, Override, WithFunctions, functions_called_by
-from torch_xla._src.marking.reuse import Bodies
-from torch_xla._src.util import ModuleT, flatten_tensors
+from torch_xla._src.trees import flat_call
+from torch_xla._src.util import ModuleT
 
 _NO_ATTRIBUTES = ("training", "composite_marks")
 _DYNAMO_TRACES_VARS = torch.__version__ >= "2.13"
@@ -25,14 +24,12 @@ class _MarkedForward(Override):
     inner: Function | None = None  # What runs in place of the class's `forward`.
     fields: tuple[str, ...] = ()  # The module's when it was marked, for a Dynamo that cannot list them.
 
-    bodies: Bodies | None = None
-
     def __init__(self, module: nn.Module, name: str, inner: Function | None) -> None:
         super().__init__(module)
         self.name, self.inner, self.fields = name, inner, tuple(vars(module))
 
     def __call__(self, *args: object, **kwargs: object) -> object:
-        inputs, rebuild = flatten_tensors((args, kwargs))
+        inputs, call = flat_call(self.name, self.inner or self.own_forward, args, kwargs)
         places = [
             (owner._parameters, key, parameter)
             for owner in self.module.modules()
@@ -43,30 +40,20 @@ class _MarkedForward(Override):
 
         def body(tensors: Sequence[Tensor]) -> object:
             replacements: dict[Tensor, Any] = dict(zip(parameters, tensors[len(inputs) :], strict=True))
-            inner_args, inner_kwargs = rebuild(tensors[: len(inputs)])
             if not torch.compiler.is_compiling():
                 replaced = any(old is not new for old, new in replacements.items())
                 owners = [owner for owner in self.module.modules() if replaced and owner._parameters]
                 with overriding_parameters(owners, replacements):
-                    return (self.inner or self.__wrapped__)(*inner_args, **inner_kwargs)
+                    return call(tensors[: len(inputs)])
             try:  # Dynamo and `torch.export` can trace only plain assignments.
                 for table, key, parameter in places:
                     table[key] = replacements[parameter]
-                forward = self.inner or functools.partial(type(self.module).forward, self.module)
-                return forward(*inner_args, **inner_kwargs)
+                return call(tensors[: len(inputs)])
             finally:
                 for table, key, parameter in places:
                     table[key] = parameter
 
-        operands = [*inputs, *parameters]
-        run = functools.partial(run_composite, self.name, 1, lambda: self._attributes(kwargs), body, operands)
-        if torch.compiler.is_compiling():
-            return run()
-        bodies = self.bodies = self.bodies or Bodies()
-        return bodies.call(self.module, (args, kwargs), len(inputs), operands, run)
-
-    def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"bodies": None}
+        return run_composite(self.name, 1, lambda: self._attributes(kwargs), body, [*inputs, *parameters])
 
     def _attributes(self, kwargs: Mapping[str, object]) -> Attributes:
         if torch.compiler.is_dynamo_compiling() and not _DYNAMO_TRACES_VARS:
@@ -128,7 +115,7 @@ def _mark_by_table(model: nn.Module, names: Mapping[Any, str]) -> None:
 def mark_composites(model: ModuleT, names: Mapping[Any, str] | None = None) -> ModuleT:
     """Make parts of `model` composites, and return it. Its state dict and other models do not change.
 
-    Without a table, those are its RMS norms, rotary embeddings and SwiGLUs, each checked against its plain definition.
+    Without a table, those are its RMS norms, rotary embeddings and SwiGLUs, each checked at each call.
     `model.composite_marks` then lists each one's `path` and `composite`, and `left_because` if it was left.
 
     A table's keys are module classes, and global functions that a module's `forward` calls. A module's operands are the

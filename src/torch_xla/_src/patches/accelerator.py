@@ -67,6 +67,13 @@ def answer_for_the_device() -> None:
     for name, ours in _ANSWERS.items():
         wrap(torch._C, name, functools.partial(answer, ours))
 
+    def on_our_device(args: tuple[object, ...], kwargs: dict[str, object]) -> dict[str, object]:
+        names_device = args or kwargs.get("device") is not None or "stream_id" in kwargs
+        return kwargs if names_device or not is_chosen() else kwargs | {"device": "xla"}
+
+    for kind in (torch.Event, torch.Stream):
+        _XLAC.change_keywords_of(kind, on_our_device)
+
 
 def _tensor_to_xla(self: Tensor, device: DeviceLike = None, non_blocking: bool = False, **options: Any) -> Tensor:
     """Return the tensor on the xla device."""
@@ -97,11 +104,16 @@ def _can_pin() -> bool:
     return not is_chosen() and torch.accelerator.is_available()
 
 
+def _save_on_cpu(original: Any, hooks: object, pin_memory: bool = False, *args: object, **kwargs: object) -> None:
+    original(hooks, pin_memory and _can_pin(), *args, **kwargs)
+
+
 def add_moves() -> None:
     """The ways to the device that CUDA has. Pinning would raise where PyTorch has no accelerator of its own."""
     Tensor.xla, torch.nn.Module.xla = _tensor_to_xla, _module_to_xla  # type: ignore[attr-defined]
     wrap(Tensor, "pin_memory", _pin_memory)
     wrap(Tensor, "is_pinned", _is_pinned)
+    wrap(torch.autograd.graph.save_on_cpu, "__init__", _save_on_cpu)
     wrap(
         torch._C, "_torchDeviceToDLDevice", lambda original, to: _EXTENSION_DEVICE if to.type == "xla" else original(to)
     )

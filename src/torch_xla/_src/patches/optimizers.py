@@ -69,7 +69,8 @@ def allow_fast_paths() -> None:
             module[name] = with_xla(module[name])
 
 
-def _after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+def after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    """The hook that follows each optimizer's step."""
     if not torch.compiler.is_compiling():
         optimizer_sharding.shard_state_of(optimizer)
         if not compiled_region.open_regions:  # A compiled region ends its own step.
@@ -78,4 +79,4 @@ def _after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
 
 def hook_step() -> None:
     """New optimizer state must be sharded like its parameter, and a loop that never syncs must still end its steps."""
-    register_optimizer_step_post_hook(_after_step)
+    register_optimizer_step_post_hook(after_step)

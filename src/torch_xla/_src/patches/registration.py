@@ -13,12 +13,14 @@ from torch.utils import _pytree as pytree
 from torch_xla import _XLAC
 from torch_xla._src.patches.import_hooks import after_import, wrap
 from torch_xla._src.runtime import device_module, devices
+from torch_xla._src.util import publish
 
 
 def add_device_module() -> None:
     """PyTorch and libraries look for `torch.xla` before they make a tensor."""
     if not hasattr(torch, "xla"):
         torch._register_device_module("xla", device_module)
+        publish("torch.xla", device_module)
 
 
 def seed_with_torch() -> None:

@@ -158,8 +158,17 @@ def allow_exchange() -> None:
     """DLPack and `torch.multiprocessing` would share memory. Others get a copy of an xla tensor, through the host."""
     _override(Tensor, "__dlpack__", _export)
     _override(Tensor, "__dlpack_device__", lambda *_: (torch.utils.dlpack.DLDeviceType.kDLCPU, 0))
-    wrap(torch.utils.dlpack, "to_dlpack", lambda original, x: original(x.cpu() if x.device.type == "xla" else x))
     ForkingPickler.register(UntypedStorage, _send)
+
+
+def wrap_to_dlpack() -> None:
+    """A program may import it by name before it uses the device."""
+
+    def to_dlpack(original: Any, x: Any, *args: object, **kwargs: object) -> Any:
+        return original(x.cpu() if isinstance(x, Tensor) and x.is_xla else x, *args, **kwargs)
+
+    wrap(torch.utils.dlpack, "to_dlpack", to_dlpack)
+    torch.to_dlpack = torch.utils.dlpack.to_dlpack
 
 
 def wrap_constructor() -> None:

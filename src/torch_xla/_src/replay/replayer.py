@@ -12,10 +12,13 @@ from torch import Tensor
 from torch_xla import _XLAC
 from torch_xla._src.data import nested
 from torch_xla._src.diagnostics import explain
-from torch_xla._src.replay.places import Place, flatten, is_on_device, same
+from torch_xla._src.replay import verify
+from torch_xla._src.replay.guards import Arguments, Miss
+from torch_xla._src.replay.places import flatten, is_on_device, same
 from torch_xla._src.replay.recorder import Recorder
-from torch_xla._src.replay.recording import Arguments, Miss, Recording
-from torch_xla._src.replay.tracing import CodeUse, unreplayable
+from torch_xla._src.replay.recording import Recording
+from torch_xla._src.replay.state import Line
+from torch_xla._src.replay.tracing import Step
 
 _MOST_RECORDINGS = 64
 
@@ -42,10 +45,10 @@ class Replayer:
 
     def __init__(self, function: Callable[..., object], title: str) -> None:
         self._function = function
-        self._code = CodeUse(title, _start_of(function))
+        self._step = Step(title, _start_of(function))
         self._recordings: list[Recording] = []  # The latest used is first.
         self._obstacles: dict[object, set[str]] = {}  # Those of the latest recording, for each kind of arguments.
-        self._own_changes: dict[str, Place] = {}
+        self._own_changes: dict[str, Line] = {}  # The paths of the places that the step itself has changed.
         self._misses: collections.Counter[str] = collections.Counter()  # For each of those, since the last replay.
         self._warned: set[str] = set()
 
@@ -79,6 +82,8 @@ class Replayer:
             if not isinstance(found, Miss):
                 self._recordings.insert(0, self._recordings.pop(index))
                 self._misses.clear()
+                if _XLAC.settings().verify_replay:
+                    return self._verify(recording, found, args, kwargs, arguments)
                 _XLAC.count("ReplayedSteps")
                 return recording.replay(found)
             misses.append(found)
@@ -87,49 +92,57 @@ class Replayer:
         return self._record(args, kwargs, arguments)
 
     def _report(self, miss: Miss) -> None:
-        explain.say(f"{self._code.title} records anew, because {miss.text}")
-        if place := self._own_changes.get(miss.place):  # It may come round again, as in gradient accumulation.
-            self._misses[place.path] += 1
-            if self._misses[place.path] == _MOST_RECORDINGS:
+        explain.say(f"{self._step.title} records anew, because {miss.text}")
+        if line := self._own_changes.get(miss.place):  # It may come round again, as in gradient accumulation.
+            self._misses[miss.place] += 1
+            if self._misses[miss.place] == _MOST_RECORDINGS:
                 self._misses.clear()
-                raise self._cannot_repeat(place, "to a new value at each call")
+                what = f"changes {miss.place} to a new value at each call; do that outside the step"
+                raise self._step.error(line, what)
         else:
             self._warn(miss.place, f"records anew, because {miss.text}", explain.user_line())
 
     def _warn(self, subject: str, message: str, line: tuple[str, int]) -> None:
         if subject not in self._warned:
             self._warned.add(subject)
-            warnings.warn_explicit(f"{self._code.title} {message}", ReplayWarning, *line)
+            warnings.warn_explicit(f"{self._step.title} {message}", ReplayWarning, *line)
 
-    def _cannot_repeat(self, place: Place, how: str) -> RuntimeError:
-        what = f"changes {place.path} {how}; do that outside the step"
-        return unreplayable(self._code.title, self._code.line_of(place.variable), what)
+    def _verify(
+        self, old: Recording, found: list[Tensor], args: tuple[Any, ...], kwargs: dict[str, Any], arguments: Arguments
+    ) -> Any:
+        _XLAC.count("VerifiedSteps")
+        operands = verify.operands_of(old, [each.detach() for each in found])
+        recorder = Recorder(self._step, self._function, arguments)
+        result = recorder.run(lambda: self._function(*args, **kwargs))
+        new = recorder.recording
+        differences = verify.differences(old, new, [operands, verify.operands_of(new, recorder.first_tensors)])
+        if what := next(differences, None) or next(iter(recorder.obstacles), None):
+            raise RuntimeError(f"the guards of {self._step.title} hold, but its code now {what}")
+        return result
 
     def _record(self, args: tuple[Any, ...], kwargs: dict[str, Any], arguments: Arguments) -> Any:
         _XLAC.count("RecordedSteps")
         for path, value in arguments:
             if isinstance(value, Tensor) and value.requires_grad and not isinstance(value, torch.nn.Parameter):
-                what = f"gets {path}, which requires a gradient and is no Parameter"
-                raise unreplayable(self._code.title, explain.user_line(), what)
-        known = self._code.size()
-        recorder = Recorder(self._function, arguments, self._code)
+                raise self._step.error(
+                    explain.user_line(), f"gets {path}, which requires a gradient and is no Parameter"
+                )
+        recorder = Recorder(self._step, self._function, arguments)
         result = recorder.run(lambda: self._function(*args, **kwargs))
         after = [*flatten(args, "args"), *flatten(kwargs, "kwargs")]
         if len(after) != len(arguments) or not all(same(a[1], b[1]) for a, b in zip(after, arguments, strict=True)):
             what = "changes a container among its arguments; return the new values instead"
-            raise unreplayable(self._code.title, self._code.start, what)
+            raise self._step.error(self._step.start, what)
 
-        for place in recorder.tallies:
-            message = f"changes {place.path} only when it records: a replay runs none of the step's Python code"
-            self._warn(place.path, message, self._code.line_of(place.variable))
-        self._own_changes |= {place.path: place for place in recorder.changed}
+        for path, line in recorder.tallies.items():
+            self._warn(path, f"changes {path} only when it records: a replay runs none of the step's Python code", line)
+        self._own_changes |= recorder.changed
         kind = tuple(value.shape if isinstance(value, Tensor) else repr(type(value)) for _, value in arguments)
-        for place in recorder.obstacles:  # Once is how a cache or an optimizer's state is made.
-            if place.path in self._obstacles.get(kind, ()):
-                raise self._cannot_repeat(place, "at each call")
-        self._obstacles[kind] = {place.path for place in recorder.obstacles}
-        # The guards are complete only if all that the code uses was known beforehand.
-        complete = self._code.size() == known and all(map(recorder.reached, self._code.objects))
-        if complete and not recorder.obstacles:
+        for what, line in recorder.obstacles.items():  # Once is how a cache or an optimizer's state is made.
+            if what in self._obstacles.get(kind, ()):
+                raise self._step.error(line, what)
+            explain.say(f"{self._step.title} keeps no recording of this call, because it {what}")
+        self._obstacles[kind] = set(recorder.obstacles)
+        if not recorder.obstacles:
             self._recordings = [recorder.recording, *self._recordings][:_MOST_RECORDINGS]
         return result

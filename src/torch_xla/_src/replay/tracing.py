@@ -1,125 +1,139 @@
-"""Follows a step's Python code while it is recorded: the names that it uses, and the lines that cannot be replayed."""
+"""Follows a step's Python code while it is recorded, and tells its `State` of all that it reads."""
 
-import collections
 import contextlib
-import dis
-import random
+import gc
 import sys
-import weakref
-from collections.abc import Iterator
-from types import CodeType, FrameType
+from collections.abc import Callable, Iterator
+from types import FrameType, ModuleType
 from typing import Any
 
-import numpy as np
 import torch
 
+from torch_xla import _XLAC
 from torch_xla._src.diagnostics import explain
+from torch_xla._src.replay import code, kinds
+from torch_xla._src.replay.state import Line, State
 from torch_xla._src.runtime import step
 
-Line = tuple[str, int]
-_LOADS = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD")
+# Is told of each call. If it returns a function, that call is not followed, and the function is called at its end.
+Interceptor = Callable[[FrameType], Callable[[], None] | None]
+
 _CALL_OF_MODULE = torch.nn.Module._call_impl.__code__
-_STORES = ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR")
+_LOADERS = ("importlib._bootstrap", "torch._dynamo.convert_frame")
 
 
 class UnreplayableError(RuntimeError):
     """A step under `torch_xla.compile(replay=True)` does something that a replay could not repeat."""
 
 
-def unreplayable(title: str, line: Line, what: str) -> UnreplayableError:
-    """Return the error for a line of the step. `what` completes the sentence "it ..."."""
-    return UnreplayableError(f"{title} cannot replay {line[0]}:{line[1]}: it {what}")
-
-
-class CodeUse:
-    """What is known of the code that a step has run, in all its recordings."""
+class Step:
+    """The name and the first line of a step, for messages."""
 
     def __init__(self, title: str, start: Line) -> None:
         self.title, self.start = title, start
-        self.names: set[str] = set()  # Every attribute that any of the code may use.
-        self.globals: dict[tuple[int, str], dict[str, Any]] = {}  # Those of the user's code, with their tables.
-        self.loads: collections.Counter[str] = collections.Counter()  # Of each variable or attribute, by the user.
-        self.lines: dict[str, Line] = {}  # For each of those, a line that writes it, or else one that reads it.
-        self.objects: weakref.WeakSet[object] = weakref.WeakSet()  # The modules and optimizers that were called.
-        self.generators: list[torch.Generator] = []
-        self._seen: set[CodeType] = set()
 
     def is_users(self, file: str) -> bool:
-        """Return whether the file is the step's own, or no library's."""
+        """Return whether a message should name a line of this file. That has no bearing on what is guarded."""
         return file == self.start[0] or not explain.is_library(file)
 
-    def size(self) -> tuple[int, int]:
-        """Return something that changes when the code is found to use more."""
-        return len(self.names), len(self.globals)
+    def error(self, line: Line, what: str) -> UnreplayableError:
+        """Return the error for one of its lines. `what` completes the sentence "it ..."."""
+        return UnreplayableError(f"{self.title} cannot replay {line[0]}:{line[1]}: it {what}")
 
-    def line_of(self, variable: str) -> Line:
-        """Return where the user's code uses a variable or an attribute, or else where the step starts."""
-        return self.lines.get(variable, self.start)
 
-    def _learn(self, frame: FrameType, *_: object) -> None:
-        code = frame.f_code
-        if code is _CALL_OF_MODULE:
-            self.objects.add(frame.f_locals["self"])
-        if code in self._seen:
-            return
-        self._seen.add(code)
-        self.names.update(code.co_names, (each for each in code.co_consts if type(each) is str and each.isidentifier()))
-        for each in dis.get_instructions(code) if self.is_users(code.co_filename) else ():
-            line = code.co_filename, (each.positions and each.positions.lineno) or code.co_firstlineno
-            if each.opname in _LOADS:
-                self.loads[each.argval] += 1
-                self.lines.setdefault(each.argval, line)
-            elif each.opname in _STORES:
-                self.lines[each.argval] = line
-            if each.opname in ("LOAD_GLOBAL", "STORE_GLOBAL"):
-                self.globals[id(frame.f_globals), each.argval] = frame.f_globals
-
-    def host_state(self) -> dict[str, object]:
-        """Return what the code must not change, under a description of changing it."""
-        generators = [torch.default_generator, *self.generators]
-        numpy_state: Any = np.random.get_state()
+def _host_state() -> dict[str, object]:
+    """What PyTorch's and our own functions change, under a description of changing it."""
+    with kinds.unseen():
         return {
-            "draws random numbers on the host or from a generator of its own, or seeds a generator": (
-                [each.get_state().numpy().tobytes() for each in generators],
-                random.getstate(),
-                (numpy_state[1].tobytes(), *numpy_state[2:]),
-            ),
+            kinds.DRAWS: torch.default_generator.get_state().numpy().tobytes(),
             "adds a step closure; return the tensors, and add it outside": step.pending_closures(),
         }
 
-    def learning(self) -> contextlib.AbstractContextManager[None]:
-        """Learn from the code that this thread runs."""
-        return traced_by(self._learn)
-
-    @contextlib.contextmanager
-    def following(self) -> Iterator[None]:
-        """Learn, and raise at a user's line that changes the host's state."""
-        state, line = self.host_state(), self.start
-
-        def on_line(frame: FrameType, event: str, _: object) -> Any:
-            nonlocal line
-            for what, now in self.host_state().items():
-                if now != state[what]:
-                    raise unreplayable(self.title, line, what)
-            caller = frame.f_back if event == "return" else frame
-            if caller is not None and self.is_users(caller.f_code.co_filename):
-                line = caller.f_code.co_filename, caller.f_lineno
-            return on_line
-
-        def on_call(frame: FrameType, event: str, _: object) -> Any:
-            self._learn(frame)
-            return on_line if self.is_users(frame.f_code.co_filename) else None
-
-        with traced_by(on_call):
-            yield
-
 
 @contextlib.contextmanager
-def traced_by(function: Any) -> Iterator[None]:
-    """Replace this thread's trace function, which may be a debugger's, for a block."""
-    previous = sys.gettrace()
-    sys.settrace(function)
-    try:
+def _without_inline_caches() -> Iterator[None]:
+    """Python 3.11 does without them while it traces. Later versions do while every instruction is monitored."""
+    with contextlib.ExitStack() as stack:
+        if sys.version_info >= (3, 12):
+            tool = next(each for each in range(5, -1, -1) if sys.monitoring.get_tool(each) is None)
+            sys.monitoring.use_tool_id(tool, "torch_xla")
+            stack.callback(sys.monitoring.free_tool_id, tool)
+            sys.monitoring.set_events(tool, sys.monitoring.events.INSTRUCTION)
+            stack.callback(sys.monitoring.set_events, tool, 0)
         yield
-    finally:
-        sys.settrace(previous)
+
+
+class Tracer:
+    """Sees one run of a step on this thread."""
+
+    def __init__(self, step: Step, state: State, intercept: Interceptor) -> None:
+        self._step, self._state, self._intercept = step, state, intercept
+        self._host = _host_state()
+        self._paused = True
+
+    def run(self, call: Callable[[], object]) -> object:
+        """Return `call()`. This replaces the thread's trace function, which may be a debugger's, meanwhile."""
+        with contextlib.ExitStack() as stack:
+            if gc.isenabled():  # Finalizers are no part of the step.
+                gc.disable()
+                stack.callback(gc.enable)
+            if "torch._dynamo" in sys.modules:  # Code that Dynamo has rewritten no longer reads its variables.
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(_without_inline_caches())
+            stack.callback(_XLAC.observe_attributes, None)
+            _XLAC.observe_attributes(self._on_read)
+            stack.callback(sys.settrace, sys.gettrace())
+            sys.settrace(self._on_call)
+            try:
+                self._paused = False
+                result = call()
+            finally:
+                self._paused = True
+        self._check_host()
+        return result
+
+    def _check_host(self) -> None:
+        for what, now in _host_state().items():
+            if now != self._host[what]:
+                raise self._step.error(self._state.line, what)
+
+    def _on_read(self, owner: object, name: str) -> None:
+        known, kind = self._state.objects, type(owner)
+        if not self._paused and (id(owner) in known or id(kind) in known or issubclass(kind, ModuleType)):
+            self._state.read(owner, name, sys._getframe(1))
+
+    def _on_call(self, frame: FrameType, event: str, _: object) -> Any:
+        if self._paused:
+            return None
+        if frame.f_globals.get("__name__") in _LOADERS:
+            return self._skip(frame, lambda: None)
+        if at_end := self._intercept(frame):
+            return self._skip(frame, at_end)
+        is_followed = code.is_followed(frame)
+        self._state.start(frame.f_code, is_followed)
+        if frame.f_code is _CALL_OF_MODULE:  # PyTorch alone may hold it.
+            self._state.reach(module := frame.f_locals["self"], type(module).__name__)
+        return self._on_line if is_followed else None
+
+    def _skip(self, frame: FrameType, at_end: Callable[[], None]) -> Any:
+        def wait(frame: FrameType, event: str, _: object) -> Any:
+            if event == "return":
+                at_end()
+                self._host, self._paused = _host_state(), False
+            return wait
+
+        self._check_host()
+        self._paused, frame.f_trace_lines = True, False
+        return wait
+
+    def _on_line(self, frame: FrameType, event: str, _: object) -> Any:
+        if self._paused:
+            return None
+        user = frame.f_back if event == "return" else frame
+        if self._step.is_users(frame.f_code.co_filename):
+            self._check_host()
+            if user is not None and self._step.is_users(user.f_code.co_filename):
+                self._state.line = user.f_code.co_filename, user.f_lineno
+        if event == "line":
+            self._state.run_line(frame)
+        return self._on_line
