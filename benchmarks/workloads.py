@@ -18,6 +18,7 @@ BACKENDS = (
     "xla-auto",
     "xla-never",
     "xla-marked",
+    "xla-known",
     "xla-compiled",
     "xla-replay",
     "xla-float32",
@@ -234,6 +235,8 @@ class TrainingStep:
             if backend == "xla-marked":  # Measures the cost of user composites, by making each norm one.
                 norms = {type(module) for module in model.modules() if "Norm" in type(module).__name__}
                 torch_xla.mark_composites(model, dict.fromkeys(norms, "benchmark.norm"))
+            if backend == "xla-known":  # And that of checking the layers that `mark_composites` knows.
+                torch_xla.mark_composites(model)
         if self.device == "cuda" and "pixel_values" in batch:  # cuDNN's fastest order.
             model.to(memory_format=torch.channels_last)
             batch["pixel_values"] = batch["pixel_values"].to(memory_format=torch.channels_last)

@@ -25,8 +25,8 @@ bool is_identical(PyObject* a, PyObject* b) {
 bool all_return(py::handle function, const py::tuple& arguments, const py::tuple& expected) {
   std::span<PyObject*> given = items_of(arguments.ptr());
   std::span<PyObject*> values = items_of(expected.ptr());
+  size_t arity = given.size() / std::max<size_t>(values.size(), 1);
   for (size_t i = 0; i < values.size(); ++i) {
-    size_t arity = given.size() / values.size();
     if (arity > 0) __builtin_prefetch(given[arity * std::min(i + kLookAhead, values.size() - 1)]);
     PyObject* found = PyObject_Vectorcall(function.ptr(), given.data() + arity * i, arity, nullptr);
     if (found == nullptr) throw py::error_already_set();

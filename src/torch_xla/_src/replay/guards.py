@@ -58,11 +58,14 @@ def _by_function(reads: Reads) -> dict[tuple[Callable[..., Any], int], list[tupl
 
 def python_modes() -> tuple[object, ...]:
     """Return the modes and hooks that see this thread's ops. `with torch.device(...)` makes a new mode each time."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    if not (torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack()):
+        return hooks or ()
     functions = map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack()))
     return (
         *(sys.intern(str(each.device)) if type(each) is DeviceContext else each for each in functions),
         *map(torch._C._get_dispatch_stack_at, range(torch._C._len_torch_dispatch_stack())),
-        torch._C._autograd._top_saved_tensors_default_hooks(False),
+        hooks,
     )
 
 
@@ -127,7 +130,7 @@ class Guards:
     def check(self, earlier: list[Tensor]) -> list[Tensor] | Miss:
         """Return `earlier` and the tensors in the places, if all is as it was."""
         try:  # The quick way.
-            if all(itertools.starmap(_XLAC.all_return, self._calls)) and not self._absent_is_set():
+            if all(itertools.starmap(_XLAC.all_return, self._calls)) and not (self._absent and self._absent_is_set()):
                 tensors = [*earlier, *itertools.chain.from_iterable(read() for read in self._readers)]
                 if list(map(type, tensors)) == self._types and _XLAC.layout_key(tensors) == self._key:
                     return self._check_attributes(tensors)

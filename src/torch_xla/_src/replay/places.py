@@ -1,9 +1,9 @@
 """The places that hold a step's Python state, and how their values are compared."""
 
 import dataclasses
-import functools
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -31,6 +31,12 @@ class Place(NamedTuple):
     function: Callable[..., Any]
     args: tuple[Any, ...]
     set: Callable[[Any], None] | None = None
+    delete: Callable[[], object] | None = None
+
+    def assignment(self, value: object) -> Callable[[], object]:
+        """Return a function that puts the value there."""
+        assert self.set is not None
+        return self.delete if value is MISSING and self.delete else partial(self.set, value)
 
     def value(self) -> Any:
         """Return what it holds now."""
@@ -40,33 +46,28 @@ class Place(NamedTuple):
             return MISSING
 
 
-def _setter(put: Callable[..., None], delete: Callable[..., None], *args: object) -> Callable[[Any], None]:
-    return lambda value: delete(*args) if value is MISSING else put(*args, value)
-
-
 def entry(path: str, table: dict[Any, Any], key: object) -> Place:
     """Return the place of an entry, which may be absent."""
     name = key if is_plain(key) else (id(key),)  # A tensor cannot be compared.
-    put = _setter(operator.setitem, lambda *_: table.pop(key, None), table, key)
-    return Place((id(table), name), path, dict.get, (table, key, MISSING), put)
+    put, delete = partial(operator.setitem, table, key), partial(table.pop, key, None)
+    return Place((id(table), name), path, dict.get, (table, key, MISSING), put, delete)
 
 
 def item(path: str, items: Any, index: int) -> Place:
     """Return the place of an item of a list or a deque."""
-    return Place(
-        (id(items), index), path, operator.getitem, (items, index), functools.partial(items.__setitem__, index)
-    )
+    return Place((id(items), index), path, operator.getitem, (items, index), partial(items.__setitem__, index))
 
 
 def field(path: str, owner: object, name: str) -> Place:
     """Return the place of an attribute that a built-in type stores."""
-    return Place((id(owner), name), path, getattr, (owner, name), _setter(setattr, delattr, owner, name))
+    put, delete = partial(setattr, owner, name), partial(delattr, owner, name)
+    return Place((id(owner), name), path, getattr, (owner, name), put, delete)
 
 
 def slot(path: str, owner: object, descriptor: Any) -> Place:
     """Return the place of an attribute in `__slots__`."""
-    put = _setter(descriptor.__set__, descriptor.__delete__, owner)
-    return Place((id(owner), descriptor.__name__), path, type(descriptor).__get__, (descriptor, owner), put)
+    put, delete = partial(descriptor.__set__, owner), partial(descriptor.__delete__, owner)
+    return Place((id(owner), descriptor.__name__), path, type(descriptor).__get__, (descriptor, owner), put, delete)
 
 
 def derived(path: str, function: Callable[..., object], *args: object) -> Place:
@@ -93,18 +94,17 @@ def same(a: Any, b: Any) -> bool:
     return is_plain(a) and (a == b if type(a) in (str, bytes, int) else repr(a) == repr(b))
 
 
-def flatten(data: object, path: str = "") -> Iterator[tuple[str, object]]:
-    """Yield the path and the type of each container in a call's arguments or results, and each other value's path."""
-    if isinstance(data, Mapping):
-        items: Iterable[tuple[str, object]] = ((f"{path}[{key!r}]", value) for key, value in data.items())
-    elif isinstance(data, list | tuple) and not isinstance(data, torch.Size):
-        items = ((f"{path}[{index}]", value) for index, value in enumerate(data))
+def flatten(data: object, path: str = "") -> list[tuple[str, object]]:
+    """Return the path and type of each container in a call's arguments or results, and each other value's path."""
+    if isinstance(data, Tensor):
+        return [(path, data)]
+    if isinstance(data, list | tuple) and not isinstance(data, torch.Size):
+        items = [(f"{path}[{index}]", value) for index, value in enumerate(data)]
+    elif isinstance(data, dict | Mapping):
+        items = [(f"{path}[{key!r}]", value) for key, value in data.items()]
     elif dataclasses.is_dataclass(data) and not isinstance(data, type):
         names = dict.fromkeys([*(each.name for each in dataclasses.fields(data)), *getattr(data, "__dict__", ())])
-        items = ((f"{path}.{name}", getattr(data, name)) for name in names)
+        items = [(f"{path}.{name}", getattr(data, name)) for name in names]
     else:
-        yield path, data
-        return
-    yield path, type(data)
-    for name, each in items:
-        yield from flatten(each, name)
+        return [(path, data)]
+    return [(path, type(data)), *(found for name, each in items for found in flatten(each, name))]

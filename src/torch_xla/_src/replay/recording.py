@@ -63,7 +63,7 @@ class Recording:
                 tensors = found
             tensors += part.step(tensors, [number for each in part.inlined for number in each()])
             for place, value in part.constants:
-                place.set(value)  # type: ignore[misc]
+                place.assignment(value)()
             for target, source in part.rebound:
                 tensors[target].data = tensors[source]
             for place, index in part.tensors:

@@ -8,6 +8,7 @@ import contextlib
 import gc
 import types
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ from torch_xla._src.replay import kinds, places
 from torch_xla._src.replay.places import MISSING, Key, Place, derived, is_on_device, is_plain, same
 
 Line = tuple[str, int]
+_COPY_ALL = ("__getstate__", "__reduce__")  # What `object` has under these names reads the attributes unseen.
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 _USE_ONLY_REGISTRIES = [getattr(torch.nn.Module, f"__{each}attr__").__code__ for each in ("get", "set", "del")]
 
@@ -60,7 +62,9 @@ class _Object:
         if name in self.slots or self.table is None:
             return places.slot(path, self.value, self.slots[name])
         entry = places.entry(path, self.table, name)
-        return entry._replace(set=places.field(path, self.value, name).set) if self.is_class else entry
+        if self.is_class:  # Its caches must learn of a write.
+            return entry._replace(set=partial(setattr, self.value, name), delete=partial(delattr, self.value, name))
+        return entry
 
 
 class State:
@@ -213,6 +217,7 @@ class State:
                 return
             self.reach(owner, path)
         known = self.objects.get(id(owner))
+        name = "__dict__" if name in _COPY_ALL else name
         adds = is_followed and frame.f_lasti in codes.uses_in(frame.f_code).only_adding
         reader = frame.f_code in _USE_ONLY_REGISTRIES if name == "__dict__" else is_followed
         if (seen := (id(owner if known else type(owner)), known is None, name, reader, adds)) in self._seen:

@@ -62,7 +62,7 @@ class CompiledRegion:
             end_step(wait=False, cause="the start of torch_xla.compile")
         request = {"compile_requested": True} if self._requests_compile else {}
         open_regions.append(_Entry(self, config.change(affects_compiles=False, eager=False, **request), []))
-        _watch_runs_if_needed()
+        _watch_runs_if_needed(self)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
@@ -70,7 +70,7 @@ class CompiledRegion:
                 end_step(wait=False, cause=_END)
         finally:
             open_regions.pop().settings.remove()
-            _watch_runs_if_needed()
+            _watch_runs_if_needed(self)
 
     def _check(self, graphs: list["_XLAC.Graph"], cause: str) -> None:
         title = f"torch_xla.compile({self._name})" if self._name else "torch_xla.compile"
@@ -101,8 +101,9 @@ class _Entry(NamedTuple):
 open_regions: list[_Entry] = []  # Outermost first. Like the pending work, it is shared by all threads.
 
 
-def _watch_runs_if_needed() -> None:
-    _XLAC.change_settings(watch_runs=any(entry.region._full_graph or entry.region._limit for entry in open_regions))
+def _watch_runs_if_needed(changed: CompiledRegion) -> None:
+    if changed._full_graph or changed._limit:
+        _XLAC.change_settings(watch_runs=any(entry.region._full_graph or entry.region._limit for entry in open_regions))
 
 
 def before_run(graph: "_XLAC.Graph", cause: str) -> None:
