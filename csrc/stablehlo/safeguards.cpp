@@ -52,7 +52,7 @@ class Safeguards {
  private:
   struct Rewritten {
     std::vector<Op> ops;
-    std::map<DType, Value> negative_zeros;
+    std::map<DType, Value> zeros;
   };
 
   void rewrite(Block& block) {
@@ -88,14 +88,14 @@ class Safeguards {
 
   Value barrier(Rewritten& out, const Value& x) { return append(out, "stablehlo.optimization_barrier", {x}, x.type()); }
 
-  // A value that equals this one, and of which the compiler knows nothing.
+  // A value that equals this one, and of which the compiler knows nothing. It would fold `0 + -0.0` to -0.0.
   Value hide(Rewritten& out, const Value& x) {
     Type scalar{x.dtype(), {}};
-    Value& zero = out.negative_zeros[x.dtype()];
+    Value& zero = out.zeros[x.dtype()];
     if (!zero.defined())
-      zero = barrier(out, append(out, "stablehlo.constant", {}, scalar, "value = dense<-0.0> : " + scalar.mlir()));
+      zero = barrier(out, append(out, "stablehlo.constant", {}, scalar, "value = dense<0.0> : " + scalar.mlir()));
     Value zeros = append(out, "stablehlo.broadcast_in_dim", {zero}, x.type(), "broadcast_dimensions = " + array({}));
-    return append(out, "stablehlo.add", {x, zeros}, x.type());
+    return append(out, "stablehlo.subtract", {x, zeros}, x.type());
   }
 
   std::set<int> constants_, exposed_;

@@ -6,7 +6,7 @@
 // - LLVM makes 0 / 0 zero where one condition selects both zeros, as in a mean loss whose targets are all ignored.
 // - An in-place `dynamic_update_slice` may be fused with the ops that make its update, which then read their output.
 //
-// Against the first two, an op that starts such a pair has -0.0 added to its result, from behind an optimization
+// Against the first two, an op that starts such a pair has 0.0 subtracted from its result, from behind an optimization
 // barrier, if any arithmetic reads it. That changes no value, and an FMA with it is just the rounded product. Against
 // the third, so has a divisor that is no constant. Against the fourth, the update goes through a barrier.
 #pragma once

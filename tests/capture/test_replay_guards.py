@@ -240,6 +240,19 @@ def state_of_a_compiled_function(device):
     return lambda x: compiled(x) + 1, lambda: setattr(owner, "scale", 2.0)
 
 
+class Scaled(nn.Linear):
+    def forward(self, x):
+        return F.linear(x, self.weight) * self.scale
+
+
+@case
+def attribute_of_a_scripted_module(device):
+    (layer := Scaled(3, 3)).scale = 1.0
+    with warnings.catch_warnings(action="ignore"):
+        model = torch.jit.script(nn.Sequential(layer).to(device))
+    return lambda x: model(x), lambda: setattr(getattr(model, "0"), "scale", 2.0)
+
+
 @case
 def flag_that_the_step_sets(_):
     owner = Plain(flag=True)

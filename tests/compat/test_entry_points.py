@@ -123,3 +123,11 @@ def test_a_dual_tensor_goes_through_ops_that_have_not_seen_its_shape():
             return tuple(forward_ad.unpack_dual(model(forward_ad.make_dual(x, direction)).softmax(1)))
 
     assert_same_as_cpu(program)
+
+
+@pytest.mark.filterwarnings("ignore:.*quantized tensor creation")
+def test_a_quantized_tensor_is_refused_and_not_left_on_the_cpu():
+    quantized = torch.quantize_per_tensor(torch.ones(2), 1.0, 0, torch.qint8)
+    with pytest.raises(NotImplementedError, match="no sparse or quantized tensors"):
+        quantized.to("xla")
+    assert quantized.to("cpu", copy=True).dequantize().tolist() == [1, 1]

@@ -257,3 +257,8 @@ def test_a_cast_to_float8_rounds_once(dtype):
 def test_triangles_of_thin_matrices(shape):
     x = torch.randn(4, *shape)
     check(lambda x: torch.stack([part(x, k) for part in (torch.tril, torch.triu) for k in range(-3, 4)]), x)
+
+
+@pytest.mark.parametrize("invert", [torch.reciprocal, torch.rsqrt])
+def test_a_zero_that_the_compiler_can_compute_keeps_its_sign(invert):
+    check(lambda x: invert((x - x).float()), torch.arange(4), **EXACT)

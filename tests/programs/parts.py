@@ -27,8 +27,8 @@ def recorded(device, form, part, *operands):
     try:
         for settings.last_call in (False, False, True, True):
             results = call(*operands)
-    except RuntimeError as error:  # A body has no values, and the part needs some.
-        if "reads a tensor's value" not in str(error):
+    except RuntimeError as error:  # The part needs values, or Dynamo refuses it on any device.
+        if "reads a tensor's value" not in str(error) and "making fake tensor call" not in str(error):
             raise
         settings.last_call = True
         return function(*operands)

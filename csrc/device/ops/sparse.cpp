@@ -46,6 +46,10 @@ FRONT_END("embedding_backward", embedding_backward)
 TORCH_LIBRARY_IMPL(aten, XLA, m) {
   m.impl("_embedding_bag_backward", torch::CppFunction::makeFromBoxedFunction<&embedding_bag_backward>());
 }
+// ATen's own would ignore the device, and return a copy on the CPU.
+TORCH_LIBRARY_IMPL(aten, QuantizedXLA, m) {
+  m.impl("_to_copy", torch::CppFunction::makeFromBoxedFunction<&refuse_layout>());
+}
 TORCH_LIBRARY_IMPL(_, SparseXLA, m) { m.fallback(torch::CppFunction::makeFromBoxedFunction<&refuse_layout>()); }
 TORCH_LIBRARY_IMPL(_, SparseCsrXLA, m) { m.fallback(torch::CppFunction::makeFromBoxedFunction<&refuse_layout>()); }
 TORCH_LIBRARY_IMPL(_, QuantizedXLA, m) { m.fallback(torch::CppFunction::makeFromBoxedFunction<&refuse_layout>()); }

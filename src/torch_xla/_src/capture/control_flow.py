@@ -58,8 +58,8 @@ def record_bodies(name: str, codes: Sequence[Body], operands: Sequence[Tensor], 
             for body, code in zip(bodies, codes, strict=True):
                 body.arguments = arguments
                 body.end(code(arguments), contiguous=True)
-                for each in bodies:
-                    each.closed_over = body.closed_over
+                for other in bodies:
+                    other.closed_over = body.closed_over
     finally:
         first.capture.set_open(False)
     return bodies

@@ -62,7 +62,6 @@ def edges_from(starts: Iterable[Edge]) -> set[Edge]:
     return found
 
 
-@functools.cache
 def _may_save_tensors(kind: type) -> bool:
     return kind.__name__ == "CppFunction" or any(name.startswith("_raw_saved_") for name in dir(kind))
 
@@ -153,7 +152,7 @@ class Function:
         stale, roots = tuple(tensor for each in written for tensor in self.stand_ins(each)), self.roots(mask)
         with self.opened(), capturing(self.capture), torch.no_grad():
             types = [edge.node._input_metadata[edge.output_nr] for edge in roots]
-            with torch.autograd._unsafe_preserve_version_counter(stale):
+            with torch.autograd.grad_mode._unsafe_preserve_version_counter(stale):
                 torch.autograd.graph.increment_version(stale)
                 self._differentiate(roots, [torch.zeros(each.shape, dtype=each.dtype, device="xla") for each in types])
         self.capture.take_checks()
@@ -163,7 +162,8 @@ class Function:
 
         def saving_nodes(results: Mask) -> set[Any]:
             edges = edges_from((edge.node, edge.output_nr) for edge in self.roots(results))
-            return {node for node, _ in edges if _may_save_tensors(type(node))}
+            saving = set(filter(_may_save_tensors, {type(node) for node, _ in edges}))
+            return {node for node, _ in edges if type(node) in saving}
 
         if mask not in self._independent:
             others = [wanted and not has for wanted, has in zip(self.differentiable, mask, strict=True)]

@@ -21,7 +21,7 @@ def _map(function: Callable[[Tensor], Any], grads: Gradients) -> list[Any]:
 
 def _row_by_row(backward: Backward, batches: Gradients, size: int) -> Gradients:
     rows = [on_plain_tensors(backward, _map(lambda each: each[i], batches)) for i in range(size)]  # noqa: B023
-    return [None if column[0] is None else torch.stack(column) for column in zip(*rows, strict=True)]  # type: ignore[arg-type]
+    return [None if column[0] is None else torch.stack(column) for column in zip(*rows, strict=True)]
 
 
 def _under_vmap(backward: Backward, grads: Gradients) -> Gradients:

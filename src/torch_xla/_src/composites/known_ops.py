@@ -87,7 +87,7 @@ def _verify(kind: str, formula: "_XLAC.Formula", inputs: Sequence[Tensor]) -> Wh
 
 def replacement(result: Tensor, inputs: Sequence[Tensor], kind: str) -> Tensor | None:
     """Return the result as the whole op computes it, or None if it is anything else. A SwiGLU's inputs are found."""
-    on_device = all(each.is_xla for each in (result, *inputs)) and can_record([result, *inputs])
+    on_device = all(each.device.type == "xla" for each in (result, *inputs)) and can_record([result, *inputs])
     if not on_device or torch._C._len_torch_dispatch_stack() or result.numel() == 0:
         return None
     inputs = inputs or _gate_and_up(result)

@@ -57,16 +57,18 @@ def _with_names(function: Any, names: Mapping[str, str]) -> Function:
 
 
 def _call_global(*args: object, **kwargs: object) -> object:
-    return function(*args, **kwargs)  # type: ignore[name-defined]  # noqa: F821
+    """A template: each copy has another name in the place of `target`."""
+    return target(*args, **kwargs)  # type: ignore[name-defined]  # noqa: F821
 
 
 @functools.cache
 def _forward_with(forward: Function, changes: tuple[tuple[str, Function, object], ...]) -> Function:
     """The replacements are new globals beside the originals, so that the copy shares all others."""
-    table, names = inspect.unwrap(forward).__globals__, {}
+    table = inspect.unwrap(forward).__globals__
+    names: dict[str, str] = {}
     for name, replace, detail in changes:
         if callable(table.get(name)):
-            latest = _with_names(types.FunctionType(_call_global.__code__, table), {"function": names.get(name, name)})
+            latest = _with_names(types.FunctionType(_call_global.__code__, table), {"target": names.get(name, name)})
             names[name] = f"_{name}_marked_{len(table)}"
             table[names[name]] = replace(functools.update_wrapper(latest, table[name], updated=()), detail)
     return _with_names(forward, names)

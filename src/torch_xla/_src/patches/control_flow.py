@@ -29,7 +29,7 @@ def _while_loop(condition: Any, step: Any, carry: Sequence[Any], additional_inpu
 
 
 def _nested_while_loop(condition: Any, step: Any, leaves: Sequence[Any], _: object) -> Any:
-    given = inspect.getclosurevars(condition).nonlocals | inspect.getclosurevars(step).nonlocals
+    given = {**inspect.getclosurevars(condition).nonlocals, **inspect.getclosurevars(step).nonlocals}
     return loops.while_loop(given["cond_fn"], given["body_fn"], *pytree.tree_unflatten(leaves, given["in_spec"]))
 
 
@@ -55,7 +55,9 @@ def _front_end(function: object, theirs: Callable[..., Any], *args: Any) -> Any:
     ours, tensors = _FRONT_ENDS[function.__name__], tensors_in(args)  # type: ignore[attr-defined]
     is_batched = ours is not _nested_scan and any(map(torch._C._functorch.is_batchedtensor, tensors))
     is_traced = torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack()
-    is_ours = can_record(tensors) or (any(each.is_xla for each in tensors) and not is_batched and not is_traced)
+    is_ours = can_record(tensors) or (
+        any(each.device.type == "xla" for each in tensors) and not is_batched and not is_traced
+    )
     return (ours if is_ours else theirs)(*args)
 
 
@@ -94,7 +96,7 @@ def allow_associative_scan() -> None:
         original: Any, combine_fn: Any, xs: Any, dim: int, reverse: bool = False, *args: Any, **kwargs: Any
     ) -> Any:
         is_pointwise = (*args, kwargs.get("combine_mode", "pointwise"))[0] == "pointwise"
-        if is_pointwise and any(each.is_xla for each in tensors_in(xs)):
+        if is_pointwise and any(each.device.type == "xla" for each in tensors_in(xs)):
             return original(combine_fn, xs, dim, reverse, "generic")
         return original(combine_fn, xs, dim, reverse, *args, **kwargs)
 

@@ -165,10 +165,10 @@ def wrap_to_dlpack() -> None:
     """A program may import it by name before it uses the device."""
 
     def to_dlpack(original: Any, x: Any, *args: object, **kwargs: object) -> Any:
-        return original(x.cpu() if isinstance(x, Tensor) and x.is_xla else x, *args, **kwargs)
+        return original(x.cpu() if isinstance(x, Tensor) and x.device.type == "xla" else x, *args, **kwargs)
 
     wrap(torch.utils.dlpack, "to_dlpack", to_dlpack)
-    torch.to_dlpack = torch.utils.dlpack.to_dlpack
+    vars(torch)["to_dlpack"] = vars(torch.utils.dlpack)["to_dlpack"]
 
 
 def wrap_constructor() -> None:

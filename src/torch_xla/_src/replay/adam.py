@@ -47,7 +47,7 @@ def can_inline(optimizer: Optimizer) -> bool:
         options = group | {"has_complex": False}
         plain = all(type(each) in (Tensor, torch.nn.Parameter) for each in group["params"])
         default = not group["fused"] and group["foreach"] is not False
-        return plain and default and optimizers.can_fuse(group["params"], counts, options)  # type: ignore[arg-type]
+        return plain and default and optimizers.can_fuse(group["params"], counts, options)
 
     return bool(optimizer.state) and not _stays_in_python(optimizer) and all(map(is_fused, optimizer.param_groups))
 

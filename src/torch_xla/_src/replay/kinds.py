@@ -49,11 +49,12 @@ _CONSTANT: tuple[Any, ...] = (
     *(types.GetSetDescriptorType, types.MemberDescriptorType, types.WrapperDescriptorType, type(Place.key)),
     *(type(threading.Lock()), type(threading.RLock()), type(vars(abc.ABC)["_abc_impl"])),
     *(torch.layout, torch.memory_format, torch.qscheme, torch.finfo, torch.iinfo, torch.Stream),
+    *(torch.ScriptFunction, torch.ConcreteModuleType, torch.ParameterDict, torch.BufferDict, torch.ModuleDict),
 )
 # Not even the attributes of these are a step's state.
 _IGNORED = (logging.Logger, torch._ops.OperatorBase, torch._ops.OpOverloadPacket, torch.distributed.ProcessGroup)
 # These never change what they refer to.
-_HOLDERS = (
+_HOLDERS: tuple[Any, ...] = (
     *(tuple, frozenset, slice, functools.partial, property, classmethod, staticmethod, types.MappingProxyType),
     *(type({}.keys()), type({}.values()), type({}.items()), types.MethodWrapperType, types.GenericAlias),
     *(types.UnionType, operator.attrgetter, operator.itemgetter, operator.methodcaller),
@@ -104,6 +105,10 @@ def _cached(function: object) -> tuple[object, ...]:
     return tuple(sorted((*kept, *results), key=id))
 
 
+def _scripted_attribute(module: Any, name: str) -> object:
+    return module.getattr(name)
+
+
 def _check_built_in(function: Any, path: str) -> None:
     owner = getattr(function, "__objclass__", None) or getattr(function, "__self__", None)
     module = getattr(function, "__module__", None) or (owner if isinstance(owner, type) else type(owner)).__module__
@@ -152,6 +157,13 @@ def contents(value: Any, path: str) -> Iterator[Place | tuple[str, object]]:
     elif issubclass(kind, _HOLDERS):
         held = value if issubclass(kind, tuple | frozenset) else gc.get_referents(value)
         yield from ((f"{path}[{index}]", each) for index, each in enumerate(held))
+    elif kind is torch.ScriptMethod:
+        yield path, value.owner
+    elif kind is torch.ScriptModule:
+        members: Any = torch.ConcreteModuleType.from_jit_type(value._type())
+        yield from ((f"{path}.{name}", value.getattr(name)) for name, _ in members.get_modules())
+        for name in members.get_attributes():
+            yield Place((id(value), name), f"{path}.{name}", _scripted_attribute, (value, name))
     elif kind is _LRU_CACHE:
         yield derived(f"the cache of {path}", _cached, value)
     elif kind is contextvars.ContextVar:

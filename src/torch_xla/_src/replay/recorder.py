@@ -23,6 +23,7 @@ from torch_xla._src.replay.places import MISSING, Key, Place, flatten, is_on_dev
 from torch_xla._src.replay.recording import Part, Recording
 from torch_xla._src.replay.state import Line, State
 from torch_xla._src.replay.tracing import Step, Tracer, UnreplayableError
+from torch_xla._src.replay.variables import Variables
 
 _STEP_OF_OPTIMIZER = Optimizer.profile_hook_step(id).__code__
 _UNSCHEDULED = ("params", "step", *adam.SWITCHES)
@@ -44,6 +45,7 @@ class Recorder:
 
     def __init__(self, step: Step, function: Callable[..., object], arguments: Arguments) -> None:
         self._step, self._state = step, State(step.start)
+        self._variables = Variables(self._state)
         self.recording = Recording(step, ArgumentGuards(arguments))
         self.obstacles: dict[str, Line] = self._state.refusals
         self.changed: dict[str, Line] = {}  # By their paths, as the next are.
@@ -66,7 +68,7 @@ class Recorder:
         with torch.autograd.set_multithreading_enabled(False), self._state.cleanup:
             self._begin_part()
             try:
-                result = Tracer(self._step, self._state, self._intercept).run(call)
+                result = Tracer(self._step, self._state, self._variables, self._intercept).run(call)
             except BaseException as error:
                 self._end_part([])
                 raise self._explained(error) from error.__cause__
@@ -173,8 +175,8 @@ class Recorder:
 
     def _intercept(self, frame: FrameType) -> Callable[[], None] | None:
         if frame.f_code is _STEP_OF_OPTIMIZER:
-            optimizer, *given = (*frame.f_locals["args"], *frame.f_locals["kwargs"].values())
-            return self._step_optimizer(optimizer, given, frame)
+            args, kwargs = frame.f_locals["args"], frame.f_locals["kwargs"]
+            return self._step_optimizer(args[0], [*args[1:], *kwargs.values()], frame)
         if frame.f_code.co_name != "step" or not frame.f_code.co_argcount:
             return None
         arguments = inspect.getargvalues(frame)
@@ -214,6 +216,7 @@ class Recorder:
         for change in state.changes():
             self._initial.setdefault(change.place.key, change.old)
         state.begin_part()
+        self._variables.begin_part()
         self._begin_part()
         for caller, _ in traceback.walk_stack(frame.f_back):  # Their variables are read unseen.
             if caller.f_code is Tracer.run.__code__:

@@ -13,6 +13,7 @@ from torch_xla import _XLAC
 from torch_xla._src.diagnostics import explain
 from torch_xla._src.replay import code, kinds
 from torch_xla._src.replay.state import Line, State
+from torch_xla._src.replay.variables import Variables
 from torch_xla._src.runtime import step
 
 # Is told of each call. If it returns a function, that call is not followed, and the function is called at its end.
@@ -66,7 +67,8 @@ def _without_inline_caches() -> Iterator[None]:
 class Tracer:
     """Sees one run of a step on this thread."""
 
-    def __init__(self, step: Step, state: State, intercept: Interceptor) -> None:
+    def __init__(self, step: Step, state: State, variables: Variables, intercept: Interceptor) -> None:
+        self._variables = variables
         self._step, self._state, self._intercept = step, state, intercept
         self._host = _host_state()
         self._paused = True
@@ -110,7 +112,7 @@ class Tracer:
         if at_end := self._intercept(frame):
             return self._skip(frame, at_end)
         is_followed = code.is_followed(frame)
-        self._state.start(frame.f_code, is_followed)
+        self._variables.start(frame.f_code, is_followed)
         if frame.f_code is _CALL_OF_MODULE:  # PyTorch alone may hold it.
             self._state.reach(module := frame.f_locals["self"], type(module).__name__)
         return self._on_line if is_followed else None
@@ -135,5 +137,5 @@ class Tracer:
             if user is not None and self._step.is_users(user.f_code.co_filename):
                 self._state.line = user.f_code.co_filename, user.f_lineno
         if event == "line":
-            self._state.run_line(frame)
+            self._variables.run_line(frame)
         return self._on_line
