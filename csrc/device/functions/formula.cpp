@@ -17,21 +17,15 @@ using AutogradNode = torch::autograd::Node;
 constexpr int kMostTerms = 256;
 
 // Each op of a formula, with the name of its node in autograd. `cat` only moves, and may be left out of the graph.
-const std::map<std::string, std::string, std::less<>> kArithmetic{{"aten::add", "Add"},
-                                                                  {"aten::sub", "Sub"},
-                                                                  {"aten::mul", "Mul"},
-                                                                  {"aten::div", "Div"},
-                                                                  {"aten::neg", "Neg"},
-                                                                  {"aten::pow", "Pow"},
-                                                                  {"aten::sqrt", "Sqrt"},
-                                                                  {"aten::rsqrt", "Rsqrt"},
-                                                                  {"aten::sum", "Sum"},
-                                                                  {"aten::mean", "Mean"},
-                                                                  {"aten::silu", "Silu"},
-                                                                  {"aten::sigmoid", "Sigmoid"},
-                                                                  {"aten::cat", ""},
-                                                                  {"aten::reciprocal", "Reciprocal"},
-                                                                  {"aten::norm", "LinalgVectorNorm"}};
+const std::map<std::string, std::string, std::less<>> kArithmetic{
+    {"aten::add", "Add"},   {"aten::sub", "Sub"},
+    {"aten::mul", "Mul"},   {"aten::div", "Div"},
+    {"aten::neg", "Neg"},   {"aten::pow", "Pow"},
+    {"aten::sqrt", "Sqrt"}, {"aten::rsqrt", "Rsqrt"},
+    {"aten::sum", "Sum"},   {"aten::mean", "Mean"},
+    {"aten::silu", "Silu"}, {"aten::sigmoid", "Sigmoid"},
+    {"aten::cat", ""},      {"aten::reciprocal", "Reciprocal"},
+    {"aten::norm", "Norm"}, {"aten::linalg_vector_norm", "LinalgVectorNorm"}};
 
 struct NoFormula : std::exception {};
 
