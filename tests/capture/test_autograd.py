@@ -128,6 +128,19 @@ def test_two_backward_passes_through_separate_results(recorded):
     assert_same_as_cpu(program)
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+def test_what_it_closes_over_may_be_returned_as_it_is(recorded, mode):
+    def program(device):
+        x, weight = leaves(device, 3, 3)
+        scaled = weight * 2
+        with mode():
+            results = recorded(lambda x: (x + 1, weight, scaled), device)(x)
+            total = sum(results)
+        return total, torch.autograd.grad(total.sum(), weight) if mode is torch.enable_grad else ()
+
+    assert_same_as_cpu(program)
+
+
 def test_under_checkpointing(recorded):
     def program(device):
         x, weight = leaves(device, 3, 3)

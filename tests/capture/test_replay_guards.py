@@ -123,6 +123,12 @@ def host_tensor_written_through_numpy(_):
 
 
 @case
+def storage_of_a_tensor_in_a_tuple(device):
+    held = (torch.ones(3).to(device),)
+    return lambda x: x * held[0], lambda: setattr(held[0], "data", torch.zeros(3).to(device))
+
+
+@case
 def environment(_):
     os.environ.pop("REPLAYED_SCALE", None)
     return lambda x: x * float(os.getenv("REPLAYED_SCALE", "1")), lambda: os.environ.update(REPLAYED_SCALE="2")

@@ -103,8 +103,8 @@ class Function:
         self.outputs = dense(outputs) if contiguous else [t.view_as(t) if t.requires_grad else t for t in outputs]
         self.checks = self.capture.take_checks()
         self.closed_over = [*self.closed_over, *self.capture.cut_gradients(self.inputs, self.outputs)]
-        self._edges = [get_gradient_edge(each) if each.requires_grad else None for each in self.outputs]
-        self.differentiable = [each.requires_grad for each in self.outputs]
+        self._edges = [get_gradient_edge(each) if each.grad_fn else None for each in self.outputs]
+        self.differentiable = [each is not None for each in self._edges]
 
     @property
     def inputs(self) -> list[Tensor]:

@@ -105,6 +105,10 @@ def _cached(function: object) -> tuple[object, ...]:
     return tuple(sorted((*kept, *results), key=id))
 
 
+def _itself(value: object) -> object:
+    return value
+
+
 def _scripted_attribute(module: Any, name: str) -> object:
     return module.getattr(name)
 
@@ -156,7 +160,8 @@ def contents(value: Any, path: str) -> Iterator[Place | tuple[str, object]]:
         yield from (("self", value.__self__), (path, value.__func__))
     elif issubclass(kind, _HOLDERS):
         held = value if issubclass(kind, tuple | frozenset) else gc.get_referents(value)
-        yield from ((f"{path}[{index}]", each) for index, each in enumerate(held))
+        for index, each in enumerate(held):  # A tensor is an input, since `.data = ...` gives it another storage.
+            yield derived(f"{path}[{index}]", _itself, each) if is_on_device(each) else (f"{path}[{index}]", each)
     elif kind is torch.ScriptMethod:
         yield path, value.owner
     elif kind is torch.ScriptModule:

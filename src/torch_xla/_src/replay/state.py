@@ -137,7 +137,7 @@ class State:
         elif is_on_device(owner) and not (name != "__dict__" and is_followed and not hasattr(Tensor, name)):
             return
         elif is_on_device(owner):  # Another call may have another tensor in its place.
-            self.reach(self.tensor_attributes[id(owner)].setdefault(name, known.before.get(name, MISSING)), name)
+            self.reach((self.tensor_attributes[id(owner)].setdefault(name, known.before.get(name, MISSING)),), name)
         elif name == "param_groups" and not is_followed and isinstance(owner, Optimizer):
             self.read_groups(owner, ["params"])
         elif name == "__dict__" and not reader:
