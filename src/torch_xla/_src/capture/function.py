@@ -20,6 +20,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch_xla import _XLAC
 from torch_xla._src.capture.context import capturing
 from torch_xla._src.capture.transforms import Gradients, on_plain_tensors
+from torch_xla._src.util import outside_dynamo
 
 Keys = Mapping[int, int]  # The random key to use for each recorded one.
 Mask = tuple[bool, ...]  # Which results have a gradient.
@@ -234,6 +235,7 @@ class _Node(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
+    @outside_dynamo  # A compiled function may call `backward`.
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         call: Call | None = ctx.call
         mask = mask_of(grads)
