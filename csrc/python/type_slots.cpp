@@ -88,9 +88,9 @@ PyObject* construct_with_defaults(PyTypeObject* type, PyObject* args, PyObject* 
 }
 
 // The type's constructor gets the keywords that `function(args, kwargs)` returns.
-void change_keywords_of(const py::type& kind, py::object function) {
+void change_keywords_of(const py::type& kind, const py::object& function) {
   auto* type = reinterpret_cast<PyTypeObject*>(kind.ptr());
-  constructors().try_emplace(type, std::exchange(type->tp_new, construct_with_defaults), std::move(function));
+  constructors().try_emplace(type, std::exchange(type->tp_new, construct_with_defaults), function);
 }
 
 }  // namespace

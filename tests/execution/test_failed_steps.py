@@ -382,3 +382,12 @@ def test_accelerate_finds_a_batch_that_fits():
         print(train() <= 3, optimizer.state[model.weight]["step"].item(), model.weight.isfinite().all().item())
     """
     assert run_python(source).stdout == "True 3.0 True\n"
+
+
+def test_the_error_is_the_ops_own_beside_a_view_that_autograd_refuses():
+    base = torch.ones(4, device="xla", requires_grad=True) * 2
+    chunks = base.chunk(2)
+    base.mul_(2)
+    with pytest.raises(IndexError):
+        base.detach()[torch.tensor([9], device="xla")].cpu()
+    assert chunks[0].data.tolist() == [4, 4]

@@ -1,5 +1,6 @@
 """After a failed op, removes the training state that it has lost. In eager, the program would not have made that."""
 
+import contextlib
 import gc
 
 import torch
@@ -27,8 +28,9 @@ def drop_lost_state() -> None:
         for each in gc.get_objects():
             kind = type(each)  # `isinstance` would wake lazy proxies.
             if issubclass(kind, Tensor):
-                if each.is_xla and each.is_leaf and _is_lost(each.grad):
-                    each.grad = None
+                with contextlib.suppress(RuntimeError):  # `is_leaf` raises for a chunk whose base has been written.
+                    if each.is_xla and each.is_leaf and _is_lost(each.grad):
+                        each.grad = None
             elif issubclass(kind, torch.optim.Optimizer):
                 _drop_lost(vars(each).get("state", {}))
             elif issubclass(kind, torch.amp.GradScaler):
