@@ -19,6 +19,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import chart, machine, report, whole_jobs
+from benchmarks.described_gpu import stand_in
 from benchmarks.jobs import JOBS
 from benchmarks.worker import Worker, time_in_turns
 from benchmarks.workloads import BACKENDS, FOR_GPUS, ON_GPU, STANDARD, WORKLOADS
@@ -35,6 +36,7 @@ def parse_arguments() -> argparse.Namespace:
         metavar="JOB",
         help=f"instead, time whole jobs: {', '.join(JOBS)} (default: all)",
     )
+    add("--plugin", choices=("cpu", "none"), help="use the CPU's PJRT plugin, with this ATen device")
     add("--backend", choices=BACKENDS, default="xla", help="the backend to measure (default: xla)")
     add("--peers", default="eager,inductor", help="the backends to compare it with (default: eager,inductor)")
     add("--autocast", action="store_true", help="run every backend under bfloat16 autocast")
@@ -132,6 +134,8 @@ def main() -> int:
         setting += f", batches times {args.batch_multiplier:g}"
     if args.processes > 1:
         setting += f", DDP on {args.processes} processes"
+    if args.plugin:
+        os.environ.update(stand_in("ACME"), XLA_ATEN_DEVICE=args.plugin)
     if args.jobs is not None:
         jobs = {name: whole_jobs.measure(name, args.rounds) for name in args.jobs or JOBS}
         print(f"{setting}, {args.rounds} rounds.\n\n{whole_jobs.render(jobs)}")

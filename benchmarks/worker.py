@@ -27,7 +27,7 @@ _OUR_SETTINGS = ("XLA_PERSISTENT_CACHE_PATH", "XLA_COMPILE_POLICY")
 def _compiles() -> int:
     from torch_xla.debug import metrics
 
-    return (metrics.metric_data("CompileTime") or [0])[0]
+    return sum((metrics.metric_data(name) or [0])[0] for name in ("CompileTime", "BackgroundCompileTime"))
 
 
 def _runs_towards_a_compile() -> int:

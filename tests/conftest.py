@@ -54,10 +54,7 @@ def policy(monkeypatch):
     torch_xla.compile_policy(previous)
 
 
-@pytest.fixture(
-    params=["always", pytest.param("never", marks=pytest.mark.cpu_platform("the interpreter"))],
-    ids=["compiled", "interpreted"],
-)
+@pytest.fixture(params=["always", "never"], ids=["compiled", "interpreted"])
 def tier(request, policy):
     """Run the test once in each tier."""
     policy(request.param)

@@ -97,7 +97,7 @@ def times(metric):
 
 
 def compiles():
-    return times("CompileTime")
+    return times("CompileTime") + times("BackgroundCompileTime")
 
 
 def hlo(*tensors):

@@ -36,6 +36,9 @@ struct ClientConfig {
   std::string plugin_path, plugin_extension;
   /// Changes with that library, and with the libraries and the driver that it uses.
   std::string plugin_identity;
+  /// The PyTorch device that can interpret its graphs: "cpu", "none", or "auto" for the CPU if it has the host's
+  /// memory.
+  std::string aten_device;
   bool has_64_bit_types = true, needs_safeguards = true;
   std::map<std::string, std::variant<bool, int64_t, double, std::string, std::vector<int64_t>>> plugin_options;
   /// This process's place in its job. The rest matters only if `size` is above 1.

@@ -23,6 +23,7 @@ ClientConfig to_client_config(const py::object& given) {
   copy("plugin_path", config.plugin_path);
   copy("plugin_extension", config.plugin_extension);
   copy("plugin_identity", config.plugin_identity);
+  copy("aten_device", config.aten_device);
   copy("needs_safeguards", config.needs_safeguards);
   copy("has_64_bit_types", config.has_64_bit_types);
   copy("plugin_options", config.plugin_options);

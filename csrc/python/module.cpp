@@ -84,6 +84,10 @@ void bind_runtime(py::module_& m) {
   });
   m.def("device_type", runtime::device_type);
   m.def("runtime_started", runtime::started);
+  m.def("has_aten_device", [] {
+    runtime::start();
+    return runtime::has_aten_device();
+  });
   m.def("in_bad_fork", runtime::forked);
   m.def("device_count", [] { return static_cast<int>(kDeviceCount); });
   m.def("memory_info", [] {

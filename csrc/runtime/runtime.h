@@ -52,6 +52,8 @@ bool started();
 void start_client();
 /// If not, the device holds 64-bit values in 32 bits, and uploads and downloads convert them. True until the start.
 bool has_64_bit_types();
+/// Whether PyTorch has a device for the platform's memory, on which graphs can be interpreted. It needs the start.
+bool has_aten_device();
 /// What modules for the platform are built for. Until the start, a plugin is an unknown accelerator.
 hlo::Target target();
 /// Whether this is a child that was forked after the start, where XLA would hang.

@@ -105,7 +105,7 @@ def test_seconds_lost_to_recompiles_get_one_warning_that_names_the_costliest_cha
     assert run_python(source.format(1e-3), XLA_COMPILE_POLICY="auto").stderr == ""
     (line,) = run_python(source.format(1)).stderr.splitlines()
     assert re.match(
-        r"<string>:10: RecompileWarning: .* taken 1\.\d s.*was f32\[\d+,2\] and is now.*'always'.*DEBUG_LEVEL=2", line
+        r"<string>:9: RecompileWarning: .* taken 1\.\d s.*was f32\[\d+,2\] and is now.*'always'.*DEBUG_LEVEL=2", line
     )
 
 

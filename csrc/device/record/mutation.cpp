@@ -1,6 +1,7 @@
 // Functionalization. In-place and `out=` ops need no lowerings: each is its functional form, followed by writes.
 #include <ATen/MemoryOverlap.h>
 #include <ATen/native/Resize.h>
+#include <c10/util/hash.h>
 
 #include <set>
 
@@ -9,6 +10,7 @@
 #include "device/record/recorder.h"
 #include "device/record/shape_inference.h"
 #include "device/tensor/transfer.h"
+#include "graph/ir/repeats.h"
 
 namespace lazuli {
 namespace {
@@ -134,24 +136,45 @@ bool record_without_temporaries(const Operator& op, Arguments arguments) {
   return true;
 }
 
+// On an accelerator, the entries of equal layers make equal groups, which are compiled once.
+std::vector<size_t> group_sizes(const Operator& op, Arguments arguments) {
+  constexpr size_t kMostEntries = 64;
+  constexpr int64_t kLeastEntries = 8;
+  Arguments weights = arguments[0].toListRef();
+  if (weights.size() > 1 && writes_overlap(op, arguments)) return std::vector<size_t>(weights.size(), 1);
+  std::vector<size_t> pieces{weights.size()};
+  if (weights.size() > 2 * kLeastEntries && runtime::device_type() != "CPU") {
+    auto token = [](const c10::IValue& weight) {
+      c10::IntArrayRef sizes = weight.toTensor().sizes();
+      return graph::Token{c10::hash<c10::IntArrayRef>()(sizes)};
+    };
+    pieces = graph::cut_at_repeats(hlo::map_vector(weights, token), kLeastEntries);
+  }
+  std::vector<size_t> sizes;
+  for (size_t left : pieces) {
+    for (; left > 0; left -= sizes.back()) sizes.push_back(std::min(left, kMostEntries));
+  }
+  return sizes;
+}
+
 // A fused optimizer updates one entry of its lists after another. One node would read all before it writes any, which
 // is wrong where they overlap; and XLA's time to compile a node is quadratic in its operands.
 bool record_in_groups(const Operator& op, Stack& stack) {
-  constexpr size_t kMostEntries = 64;
   Arguments arguments = torch::jit::last(stack, op.schema().arguments().size());
   size_t count = arguments[0].toListRef().size();
-  size_t group = count > 1 && writes_overlap(op, arguments) ? 1 : kMostEntries;
+  std::vector<size_t> sizes = group_sizes(op, arguments);
   auto is_ragged = [&](const c10::IValue& list) {
     return list.isTensorList() && !list.toListRef().empty() && list.toListRef().size() != count;
   };
-  if (count <= group || std::ranges::any_of(arguments, is_ragged)) return false;
-  for (size_t first = 0; first < count; first += group) {
+  if (sizes.size() <= 1 || std::ranges::any_of(arguments, is_ragged)) return false;
+  for (size_t first = 0; size_t size : sizes) {
     Stack part = arguments.vec();
     for (c10::IValue& list : part) {
       if (!list.isTensorList() || list.toListRef().empty()) continue;
-      list = flatten_returns(list.toListRef().slice(first, std::min(group, count - first)).vec());
+      list = flatten_returns(list.toListRef().slice(first, size).vec());
     }
     record_mutation(op, part);
+    first += size;
   }
   torch::jit::drop(stack, arguments.size());
   return true;

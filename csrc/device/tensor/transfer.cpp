@@ -89,7 +89,8 @@ void read_on_host(const at::Tensor& tensor, const std::function<void(const at::T
   }
   const Geometry& layout = *content.layout;
   content.array = outside_any_scope(std::move(content.array));
-  if (layout.type.bytes() >= kWorthACompile && is_small_part(tensor, layout) && runtime::device_type() != "CPU") {
+  if (layout.type.bytes() >= kWorthACompile && is_small_part(tensor, layout) && runtime::device_type() != "CPU" &&
+      !graph::may_interpret()) {
     return read_on_host(make_tensor(read(tensor), geometry_of(tensor).type), reader);
   }
   if (settings()->spmd && !runtime::is_addressable(*graph::buffers_of({&content.array, 1})[0])) {

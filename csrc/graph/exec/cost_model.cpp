@@ -78,6 +78,7 @@ int64_t Estimate::add(const Graph& graph, const std::shared_ptr<const Settings>&
     }
     std::shared_ptr<const Method> method = Method::of(instruction.signature, settings);
     if (needs_xla.empty()) needs_xla = method->needs_xla;
+    communicates = communicates || method->communicates;
     requested = requested || signature.compile_requested;
     replayed = replayed || signature.replayed;
     if (method->kernels.empty()) {

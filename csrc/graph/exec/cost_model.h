@@ -26,6 +26,7 @@ struct Estimate {
   bool parallel = false;
   /// Whether it has a function under `torch.compile`, and whether a replayed step.
   bool requested = false, replayed = false;
+  bool communicates = false;
   /// Why it cannot be interpreted; empty if it can.
   std::string_view needs_xla;
 

@@ -12,6 +12,7 @@
 #include "graph/exec/failures.h"
 #include "graph/exec/policy.h"
 #include "graph/exec/run_queue.h"
+#include "graph/exec/segments.h"
 #include "graph/exec/small_ops.h"
 #include "graph/ir/updates.h"
 #include "graph/ir/writes.h"
@@ -96,22 +97,51 @@ void await_compilation(Compilation& compilation, Trace& trace, std::string_view 
 }
 
 // The way to run the trace, which may have become empty.
-Choice prepare(Trace& trace, std::string_view cause) {
-  if (!trace.is_empty() && settings()->watch_runs) callbacks().before_run(trace.graph, cause);
+Choice prepare(Trace& trace, std::string_view cause, Portion portion) {
+  if (!trace.is_empty() && settings()->watch_runs && portion == Portion::Whole)
+    callbacks().before_run(trace.graph, cause);
   for (bool cached = true;; cached = false) {
     if (finish_runs_that_could_stop(trace)) refresh(trace);
     if (trace.is_empty()) return {};
-    Choice choice = choose_tier(trace, cause);
+    if (portion != Portion::Whole) donate_only_written(trace);
+    Choice choice = choose_tier(trace, cause, portion);
     if (choice.program && cached) count("CachedCompile");
-    if (!choice.compilation) return choice;
+    if (choice.program || !choice.segments.empty()) return choice;
+    if (!choice.compilation) break;
     await_compilation(*choice.compilation, trace, cause);
+  }
+  if (runtime::target().is_accelerator) {  // The interpreter needs its inputs, and may overwrite what a run reads.
+    finish_all_runs();
+    refresh(trace);
+    trace.graph.follows_checks = false;
+  }
+  return {};
+}
+
+void run_trace(Trace trace, std::string_view cause, Portion portion = Portion::Whole);
+
+// Each segment is traced when its turn comes, so to the queue it is a graph like any other.
+void run_in_segments(Trace trace, std::span<const size_t> lengths, std::string_view cause) {
+  std::vector<NodePtr> nodes = std::move(trace.nodes);
+  trace = {};
+  auto next = nodes.begin();
+  for (size_t length : lengths) {
+    make_room_for_a_run();
+    Trace segment = trace_of([&] {
+      std::vector<NodePtr> roots;
+      for (auto end = next + static_cast<int64_t>(length); next != end; ++next) {
+        if (NodePtr node = std::move(*next); node->must_run()) roots.push_back(std::move(node));
+      }
+      return roots;
+    });
+    run_trace(std::move(segment), cause, next == nodes.end() ? Portion::LastSegment : Portion::Segment);
   }
 }
 
-void run_trace(Trace trace, std::string_view cause) {
+void run_trace(Trace trace, std::string_view cause, Portion portion) {
   Choice choice;
   try {
-    choice = prepare(trace, cause);
+    choice = prepare(trace, cause, portion);
   } catch (const TooLarge& refusal) {
     fail_before_running(*trace.nodes[refusal.instruction], refusal.error);
   } catch (const std::exception& error) {
@@ -120,6 +150,7 @@ void run_trace(Trace trace, std::string_view cause) {
     throw;
   }
   if (choice.program) return start_run(trace, std::move(choice.program));
+  if (!choice.segments.empty()) return run_in_segments(std::move(trace), choice.segments, cause);
   if (trace.is_empty()) return;
   Timer timer(execution_metric(), "xla::interpret");
   count("InterpretedRuns");

@@ -10,12 +10,18 @@
 #include "graph/aten/clean_state.h"
 #include "graph/diagnostics/metrics.h"
 #include "graph/exec/cost_model.h"
+#include "graph/exec/segments.h"
 #include "runtime/cpu/host.h"
 
 namespace lazuli::graph {
 namespace {
 
 constexpr size_t kMostGraphs = 2048;
+// On an accelerator, the run at which a graph is compiled at the latest, and that from which the whole of a graph in
+// segments is.
+constexpr int64_t kLatestSwitch = 256;
+constexpr int64_t kRunsInSegments = 16;
+constexpr std::string_view kRequested = "it is inside torch_xla.compile or torch.compile, and has recurred";
 
 // What is known of a graph that has no program.
 struct History {
@@ -28,6 +34,8 @@ struct History {
   std::vector<bool> dynamic_offsets{};
   /// One that was started early.
   std::shared_ptr<Compilation> compilation{};
+  std::vector<size_t> segments{};
+  int64_t runs_in_segments = 0;
 };
 
 // By a hash of the graph and the settings. A collision would only move a switch.
@@ -90,7 +98,7 @@ void refuse_unless_it_fits(const Graph& graph, int64_t bytes) {
 
 std::string why_nothing_is_interpreted(const Settings& settings) {
   if (settings.compile_policy == CompilePolicy::Always) return "the compile policy is 'always'";
-  return settings.spmd ? "it runs under SPMD" : "the platform is not the CPU";
+  return settings.spmd ? "it runs under SPMD" : "PyTorch has no device for the platform's memory";
 }
 
 // A replay asks for speed, and not for a compile: a step of many small tensors is faster in the interpreter.
@@ -103,6 +111,7 @@ std::optional<int64_t> switch_point(const History& history, const Settings& sett
   if (settings.compile_policy == CompilePolicy::Never || history.compile_failed) return std::nullopt;
   if (is_requested(history.estimate, settings)) return 2;
   std::optional<int64_t> runs = history.estimate.runs_to_repay();
+  if (runtime::target().is_accelerator) return std::min(runs.value_or(kLatestSwitch) + 1, kLatestSwitch);
   return runs ? std::optional(*runs + 1) : std::nullopt;
 }
 
@@ -115,7 +124,7 @@ std::shared_ptr<Compilation> compile_if_due(History& history, const Trace& trace
   bool early = history.runs < due && 3 * history.runs >= 2 * due && core_is_free && runtime::usable_cores() > 1;
   if (!history.compilation && (early || history.runs >= due)) {
     bool requested = is_requested(history.estimate, settings);
-    Reason reason{requested ? "it is inside torch_xla.compile or torch.compile, and has recurred"
+    Reason reason{requested ? std::string(kRequested)
                             : hlo::str("it has been interpreted ", due - 1, " times, which would have repaid that"),
                   true, !requested};
     history.compilation = std::make_shared<Compilation>(trace.graph, history.dynamic_offsets, reason, early);
@@ -129,31 +138,63 @@ void give_up_compiling(History& history, const std::exception& error) {
   count("FailedCompile");
 }
 
+// Shardings propagate through a whole graph.
+bool may_cut(const Settings& settings) {
+  return settings.compile_policy != CompilePolicy::Always && !settings.spmd && runtime::target().is_accelerator;
+}
+
+// Nothing if the graph has no repeats, or if other processes must run the same programs. No run waits for the whole
+// graph's compile.
+std::optional<Choice> in_segments(History& history, const Graph& graph) {
+  if (history.segments.empty()) history.segments = segments_of(graph);
+  if (history.segments.size() < 2 || history.estimate.communicates) return std::nullopt;
+  if (history.compilation && history.compilation->is_done())
+    return Choice{nullptr, std::exchange(history.compilation, nullptr)};
+  track_offsets(history, graph);
+  if (++history.runs_in_segments >= kRunsInSegments && !history.compilation && !history.compile_failed) {
+    try {
+      Reason reason{hlo::str("it has run in segments ", kRunsInSegments, " times"), true, true};
+      history.compilation = std::make_shared<Compilation>(graph, history.dynamic_offsets, reason, true);
+    } catch (const std::exception& error) {
+      give_up_compiling(history, error);
+    }
+  }
+  count("RunsInSegments");
+  return Choice{.segments = history.segments};
+}
+
 }  // namespace
 
 bool may_interpret() {
   runtime::start();
   std::shared_ptr<const Settings> current = settings();
-  return current->compile_policy != CompilePolicy::Always && !current->spmd && runtime::device_type() == "CPU";
+  return current->compile_policy != CompilePolicy::Always && !current->spmd && runtime::has_aten_device();
 }
 
-Choice choose_tier(Trace& trace, std::string_view cause) {
-  bool interprets = may_interpret();
+Choice choose_tier(Trace& trace, std::string_view cause, Portion portion) {
+  bool interprets = may_interpret() && portion == Portion::Whole;
   std::shared_ptr<const Settings> current = settings();
   const Graph& graph = trace.graph;
   std::string key = cache_key(graph);
   bool never = interprets && current->compile_policy == CompilePolicy::Never;
   std::shared_ptr<const Program> program = find_program(key, graph, *current);
   if (program && !never && fits(program->executable.memory().allocated)) return {program};
-  if (!program && reorder_weights(trace)) return choose_tier(trace, cause);
+  if (!program && reorder_weights(trace)) return choose_tier(trace, cause, portion);
 
+  bool cuts = may_cut(*current);
   auto must_compile = [&](std::string_view reason) -> Choice {
-    if (!program)
-      return {nullptr, std::make_shared<Compilation>(graph, std::vector<bool>(), Reason{std::string(reason)})};
-    refuse_unless_it_fits(graph, program->executable.memory().allocated);
-    return {program};
+    if (program) {
+      refuse_unless_it_fits(graph, program->executable.memory().allocated);
+      return {program};
+    }
+    if (cuts && portion == Portion::Whole) {
+      if (auto choice = in_segments(history_of(graph, history_key(key, *current), current), graph)) return *choice;
+    }
+    return {nullptr, std::make_shared<Compilation>(graph, std::vector<bool>(), Reason{std::string(reason)})};
   };
-  if (!interprets) return must_compile(why_nothing_is_interpreted(*current));
+  bool suits_the_host = cuts && portion != Portion::Segment && is_tiny(graph);
+  if (!interprets && !suits_the_host)
+    return must_compile(portion == Portion::Whole ? why_nothing_is_interpreted(*current) : "it is a new segment");
   History& history = history_of(graph, history_key(key, *current), current);
   if (!history.estimate.needs_xla.empty()) return must_compile(history.estimate.needs_xla);
   if (never) refuse_unless_it_fits(graph, history.estimate.peak_bytes);
@@ -163,6 +204,7 @@ Choice choose_tier(Trace& trace, std::string_view cause) {
   std::optional<int64_t> due = program ? std::nullopt : switch_point(history, *current);
   if (history.runs++ == 0) callbacks().before_first_interpretation(trace, cause, due);
   if (due) count("RunsTowardsCompile");
+  if (cuts && due && history.runs >= *due && is_requested(history.estimate, *current)) return must_compile(kRequested);
   try {
     return {nullptr, due ? compile_if_due(history, trace, *current, *due) : nullptr};
   } catch (const std::exception& error) {

@@ -185,7 +185,7 @@ bool reorder_weights(Trace& trace) {
 }
 
 Compilation::Compilation(const Graph& graph, std::vector<bool> dynamic_offsets, Reason reason, bool in_background)
-    : reason_(std::move(reason)), key_(cache_key(graph)) {
+    : reason_(std::move(reason)), key_(cache_key(graph)), waited_for_(!in_background) {
   runtime::start_client();
   auto start = std::chrono::steady_clock::now();
   dynamic_offsets.resize(graph.instructions.size());
@@ -217,7 +217,7 @@ void Compilation::publish(const Trace& trace, std::string_view cause) const {
   const Built& built = built_.get();
   Origin origin = built.program->executable.origin();
   Compile compile{trace, cause, reason_, built.seconds, origin == Origin::Loaded};
-  const char* metric = settings_->eager ? "EagerOpCompileTime" : "CompileTime";
+  const char* metric = !waited_for_ ? "BackgroundCompileTime" : settings_->eager ? "EagerOpCompileTime" : "CompileTime";
   add_sample(compile.from_disk ? "PersistentCacheLoadTime" : metric, built.seconds);
   count(compile.from_disk ? "PersistentCacheHit" : "UncachedCompile");
   if (origin != Origin::Loaded && origin != Origin::Compiled) count("PersistentCacheMiss");

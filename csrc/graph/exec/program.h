@@ -54,7 +54,11 @@ class Compilation {
   const Reason& reason() const { return reason_; }
   /// Whether other processes take part in its runs.
   bool communicates() const { return communicates_; }
-  void wait() const { built_.wait(); }
+  bool is_done() const { return built_.wait_for(std::chrono::seconds(0)) == std::future_status::ready; }
+  void wait() {
+    waited_for_ = waited_for_ || !is_done();
+    built_.wait();
+  }
   /// Waits, and throws if the compile has failed.
   std::shared_ptr<const Program> program() const { return built_.get().program; }
   /// Adds the program to the cache, and reports it.
@@ -71,6 +75,7 @@ class Compilation {
   std::shared_ptr<const Settings> settings_ = settings();
   std::string key_;
   bool communicates_;
+  bool waited_for_;  // It has held a program up.
   std::shared_future<Built> built_;
 };
 

@@ -79,10 +79,14 @@ Method::Method(SignaturePtr given, std::shared_ptr<const Settings> settings)
     const Kernel* own = interpreter_kernel_for(*settings_, *signature);
     if (own != nullptr && own->accept(*signature, signature->operands)) interpreter_kernel = own;
     // The backend's other ops have a CPU kernel.
-    if (signature->op.starts_with("lazuli::") && !signature->aten->op->hasKernelForDispatchKey(c10::DispatchKey::CPU))
-      needs_xla = signature->op == "lazuli::custom_call" ? "it has a custom call" : "it has a collective";
+    if (signature->op.starts_with("lazuli::") && !signature->aten->op->hasKernelForDispatchKey(c10::DispatchKey::CPU)) {
+      communicates = signature->op != "lazuli::custom_call";
+      needs_xla = communicates ? "it has a collective" : "it has a custom call";
+    }
   }
   if (signature->get<Resharding>() != nullptr) needs_xla = "it has a sharding";
+  if (signature->always_composite && runtime::target().is_accelerator)
+    needs_xla = "it has a composite whose name the platform's compiler may know";
   if (std::ranges::any_of(kernels, &Kernel::needs_xla)) needs_xla = "it has a custom call, or a kernel that emits";
   for (const GraphPtr& body : signature->bodies()) {
     for (const Graph::Instruction& instruction : body->instructions) {

@@ -55,6 +55,7 @@ class Method {
   const AtenOp* aten = nullptr;
   /// Why a graph that has this signature must be compiled; empty if it need not be.
   std::string_view needs_xla;
+  bool communicates = false;  // It is a collective.
 
  private:
   const Offer* ask(const Kernel& kernel, const HostArrays& operands) const;

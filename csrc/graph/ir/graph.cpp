@@ -92,11 +92,7 @@ class Tracer {
     std::vector<NodePtr> survivors;
     for (const NodePtr& node : nodes_) {
       if (std::exception_ptr cause = node->poisoned_operand()) node->lose(cause);
-      auto is_pending = [](const auto& weak) {
-        ArrayPtr result = weak.lock();
-        return result && result->node;
-      };
-      if (node->awaits_check || std::ranges::any_of(node->results, is_pending)) survivors.push_back(node);
+      if (node->must_run()) survivors.push_back(node);
     }
     settle_checks();
     return survivors;

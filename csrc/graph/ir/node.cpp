@@ -115,6 +115,13 @@ std::exception_ptr Node::poisoned_operand() const {
   return lost == operands.end() ? nullptr : (*lost)->poison;
 }
 
+bool Node::must_run() const {
+  return awaits_check || std::ranges::any_of(results, [](const auto& weak) {
+           ArrayPtr result = weak.lock();
+           return result && result->node;
+         });
+}
+
 void Node::lose(const std::exception_ptr& poison) {
   for (const auto& weak : results) {
     ArrayPtr result = weak.lock();

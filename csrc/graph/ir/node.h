@@ -92,8 +92,10 @@ struct Node {
   ~Node();  // Frees a chain of any length without recursion.
   Node(Node&&) = delete;
 
-  // These two need `state_mutex`.
+  // These three need `state_mutex`.
   std::exception_ptr poisoned_operand() const;
+  /// Whether it has a result that is pending, or awaits its check.
+  bool must_run() const;
   /// Poisons the results that are pending, so that it never runs.
   void lose(const std::exception_ptr& poison);
 

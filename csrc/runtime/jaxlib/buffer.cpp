@@ -88,6 +88,8 @@ BufferPtr put_on_one_device(const Type& type, const py::array& value, bool chann
   return buffer;
 }
 
+bool has_host_memory() { return device_type() == "CPU" || (has_aten_device() && target().has_xla_cpu_compiler); }
+
 // What the nth local device holds, with its padding. It may be the buffer's own memory.
 py::array fetch(const Buffer& buffer, size_t n) {
   if (buffer.place == Place::Host) return view_of(buffer.memory.get(), buffer.type, buffer.strides);
@@ -96,8 +98,7 @@ py::array fetch(const Buffer& buffer, size_t n) {
   Type type = buffer.sharding->shard_type(buffer.type);
   if (type.numel() == 0) return view_of(nullptr, type);
   if (buffer.place == Place::AllDevices) array = held.attr("_arrays")[py::int_(n)];
-  if (client().config.platform == "CPU")
-    return view_of(PyLong_AsVoidPtr(array.attr("unsafe_buffer_pointer")().ptr()), type);
+  if (has_host_memory()) return view_of(PyLong_AsVoidPtr(array.attr("unsafe_buffer_pointer")().ptr()), type);
   py::object fetched = array.attr("_single_device_array_to_np_array_did_copy")()[py::int_(0)];
   if (is_narrowed(type.dtype)) fetched = fetched.attr("astype")(numpy_name(type.dtype));
   if (buffer.channels_last)
@@ -200,8 +201,7 @@ const Type& type_of(const Buffer& buffer) { return buffer.type; }
 const hlo::Ints& strides_of(const Buffer& buffer) { return buffer.strides; }
 
 void* host_address(const Buffer& buffer) {
-  if (buffer.address != nullptr || buffer.place != Place::OneDevice || buffer.type.numel() == 0 ||
-      device_type() != "CPU")
+  if (buffer.address != nullptr || buffer.place != Place::OneDevice || buffer.type.numel() == 0 || !has_host_memory())
     return buffer.address;
   wait(buffer);
   return buffer.address = with_python("read a tensor", [&] { return const_cast<void*>(fetch(buffer, 0).data()); });
@@ -299,7 +299,7 @@ void reset_peak_memory() {
 }
 
 int64_t available_memory() {
-  if (device_type() != "CPU") return memory_info().limit - bytes_used;
+  if (!has_host_memory()) return memory_info().limit - bytes_used;
   return (host_memory().available + cached_bytes()) / (partitioned() ? std::ssize(devices().local) : 1);
 }
 

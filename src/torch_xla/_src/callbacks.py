@@ -45,6 +45,7 @@ def _client_config(version: str) -> SimpleNamespace:
         plugin_path=plugin_path,
         plugin_extension=versions.extension_for(plugin_path),
         plugin_identity=plugin_path and versions.identity_of(plugin_path),
+        aten_device=plugins.aten_device(),
         needs_safeguards=bool(plugins.default().needs_safeguards()),
         has_64_bit_types=bool(plugins.default().has_64_bit_types()),
         plugin_options=plugins.gpu_options(platform) | dict(plugins.default().client_create_options() or {}),

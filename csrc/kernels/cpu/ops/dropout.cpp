@@ -1,9 +1,11 @@
 #include "kernels/cpu/ops/dropout.h"
 
+#include <ATen/OpMathType.h>
 #include <ATen/ops/empty.h>
 
 #include "graph/interpreter/aten_op.h"
 #include "kernels/cpu/math/blocking.h"
+#include "runtime/runtime.h"
 
 namespace lazuli::kernels {
 namespace {
@@ -18,11 +20,33 @@ void for_each_block(int64_t elements, const std::function<void(int64_t first, in
             [&](int64_t block) { task(block * kBlock, std::min(kBlock, elements - block * kBlock)); });
 }
 
-// Float64 draws more bits, and is left to the lowering.
+// The scales that an accelerator's `dropout_uniform` gives.
+void draw_in_32_bits(uint64_t key, int64_t first, float p, float* scales, int64_t count) {
+  auto mix = [](uint32_t z) {
+    z = (z ^ (z >> 16)) * 0x85EBCA6B;
+    z = (z ^ (z >> 13)) * 0xC2B2AE35;
+    return z ^ (z >> 16);
+  };
+  const auto salt = static_cast<uint32_t>(key >> 32);
+  for (int64_t i = 0; i < count; ++i) {
+    auto state = static_cast<uint32_t>(key + (first + i + 1) * lowering::kRandomIncrement);
+    scales[i] = static_cast<float>(mix(mix(state) ^ salt) >> 8) * 0x1p-24F >= p ? 1 / (1 - p) : 0;
+  }
+}
+
+bool draws_in_32_bits(int64_t elements) { return runtime::target().is_accelerator && elements <= UINT32_MAX; }
+
+// On the CPU platform, float64 draws more bits, and is left to the lowering.
 bool is_computed_in_float(const Tensor& x) { return x.is_floating_point() && x.dtype() != at::kDouble; }
 
 Tensors dropout(const graph::Signature& signature, Stack& arguments, const Tensors& operands) {
   if (!signature.draws()) return call_op(*signature.aten->op, std::move(arguments));
+  if (draws_in_32_bits(operands[0].numel())) {
+    const double p = arguments[1].toDouble();
+    const Tensor mask = dropout_scales(operands[0].sizes(), p, operands.back().item<int64_t>()).ne(0);
+    const Tensor x = operands[0].to(at::toOpMathType(operands[0].scalar_type()));
+    return {x.mul(mask.to(x.scalar_type()).mul_(p < 1 ? 1 / (1 - p) : 0)), mask};
+  }
   if (!is_computed_in_float(operands[0])) return {};
   const Tensor x = operands[0].to(at::kFloat).contiguous();
   const Tensor out = at::empty(x.sizes(), at::kFloat);
@@ -65,8 +89,9 @@ Tensors dropout_backward(const graph::Signature& signature, Stack& arguments, co
 
 Tensor dropout_scales(c10::IntArrayRef sizes, double p, int64_t key) {
   Tensor scales = at::empty(sizes, at::kFloat);
+  const auto draw = draws_in_32_bits(scales.numel()) ? draw_in_32_bits : simd().dropout;
   for_each_block(scales.numel(), [&](int64_t first, int64_t count) {
-    simd().dropout(key, first, static_cast<float>(p), scales.data_ptr<float>() + first, count);
+    draw(key, first, static_cast<float>(p), scales.data_ptr<float>() + first, count);
   });
   return scales;
 }

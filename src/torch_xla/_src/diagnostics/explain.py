@@ -22,8 +22,9 @@ _SECONDS_BEFORE_WARNING = 10.0
 
 # The seconds that recompiles have taken, for each kind of difference: its sentence, without the shapes and numbers.
 _lost_seconds: collections.defaultdict[str, float] = collections.defaultdict(float)
-_latest: dict[str, tuple[str, tuple[str, int]]] = {}  # Of each kind: the sentence, and the line that ran the graph.
+_latest: dict[str, tuple[str, tuple[str, int]]] = {}  # Of each kind: the sentence, and the line that changed.
 _warned = False
+_noting_lines: config.Undo | None = None  # Ops note their lines only from when a warning is due, since that takes time.
 
 
 class RecompileWarning(UserWarning):
@@ -108,12 +109,21 @@ def compiled(
 
 
 def _count_recompile(seconds: float, difference: str, line: tuple[str, int], reason: str) -> None:
-    global _warned
-    kind = re.sub(r"\[[^]]*\]|\b\d[\d.]*", "", difference)
+    global _warned, _noting_lines
+    if changed := re.search(r" at (.+?):(\d+)", difference):
+        line = changed[1], int(changed[2])
+    kind = re.sub(r" at .+?:\d+|\[[^]]*\]|\b\d[\d.]*", "", difference)
     _lost_seconds[kind] += seconds
     _latest[kind] = difference, line
     if (total := sum(_lost_seconds.values())) < _SECONDS_BEFORE_WARNING:
         return
+    if (
+        not changed and _noting_lines is None and not config.HLO_DEBUG.get()
+    ):  # The warning waits for the next recompile.
+        _noting_lines = config.change(affects_compiles=False, source_locations=True)
+        return
+    if _noting_lines is not None:
+        _noting_lines.remove()
     _warned = True
     costliest = max(_lost_seconds, key=_lost_seconds.__getitem__)
     difference, line = _latest[costliest]

@@ -76,6 +76,7 @@ PATCHES = (
     Patch(
         "quantization", LATE, registration.record_quantization_ops, "four ops of quantized_decomposed, once imported"
     ),
+    Patch("generation", LATE, libraries.keep_generation_static, "the default cache of transformers, once imported"),
     Patch("hub kernels", LATE, libraries.allow_in_hub_kernels, "the kernels package's device check, once imported"),
 )
 

@@ -2,10 +2,12 @@
 
 import functools
 import importlib
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
 
+from torch_xla import _XLAC
 from torch_xla._src.cluster import collectives
 from torch_xla._src.patches import accelerator
 from torch_xla._src.patches.import_hooks import wrap_after_import
@@ -114,3 +116,22 @@ def allow_in_hub_kernels() -> None:
     """transformers consults `kernels` at each `train()` and `eval()`, and it rejects devices that it doesn't know."""
     for module in ("kernels._internals.layer.kernelize", "kernels.layer.kernelize"):  # The second is an older one.
         wrap_after_import(module, "_validate_device_type", lambda check, name: None if name == "xla" else check(name))
+
+
+def _prepare_cache(original: Function, model: Any, options: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    """The mask makes a longer cache exact. One that the caller gives, or will get back, stays as it is."""
+    call = inspect.signature(original).bind(model, options, inputs, *args, **kwargs)
+    is_given = any(inputs.get(name) is not None for name in ("cache", "past_key_values"))
+    is_plain = getattr(call.arguments["generation_mode"], "value", "") in ("greedy_search", "sample", "beam_search")
+    is_open = not (is_given or options.return_dict_in_generate or getattr(options, "is_assistant", False))
+    if model.device.type == "xla" and not _XLAC.has_aten_device() and is_plain and is_open:
+        if options.cache_implementation is None and getattr(model, "_can_compile_fullgraph", False):
+            options.cache_implementation = "static"
+        if options.cache_implementation == "static":
+            call.arguments["max_cache_length"] = 1 << (call.arguments["max_cache_length"] - 1).bit_length()
+    return original(*call.args, **call.kwargs)
+
+
+def keep_generation_static() -> None:
+    """Where nothing is interpreted, a cache that grows would compile at each token."""
+    wrap_after_import("transformers.generation.utils", "GenerationMixin._prepare_cache_for_generation", _prepare_cache)

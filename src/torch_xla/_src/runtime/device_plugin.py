@@ -66,10 +66,17 @@ class DevicePlugin:
         """Return whether the compiler takes f64, i64 and complex128. If not, tensors of those are kept in 32 bits."""
         return True
 
+    def aten_device(self) -> str | None:
+        """Return the PyTorch device that should interpret new graphs: `"cpu"`, or None to compile them in segments.
+
+        The default, `"auto"`, is the CPU if the plugin's memory is the host's.
+        """
+        return "auto"
+
     def needs_safeguards(self) -> bool:
         """Return whether the compiler may change values, as by contracting a multiply into an add.
 
-        If so, its modules get the safeguards against that: additions of zero, and optimization barriers.
+        If so, its modules get the safeguards against that: subtractions of zero, and optimization barriers.
         """
         return True
 

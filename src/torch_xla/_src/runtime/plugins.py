@@ -77,6 +77,14 @@ def gpu_options(device_type: str) -> dict[str, object]:
     return options
 
 
+def aten_device() -> str:
+    """Return what `XLA_ATEN_DEVICE` or else the plugin says."""
+    name = config.ATEN_DEVICE.get() if config.ATEN_DEVICE.is_set() else default().aten_device() or "none"
+    if name not in ("auto", "cpu", "none"):
+        raise NotImplementedError(f"aten_device() should return 'cpu', 'auto' or None, but returned {name!r}")
+    return name
+
+
 def library_path() -> str:
     """Return the path of the current platform's library."""
     if given := config.PLUGIN_PATH.get():
