@@ -74,9 +74,11 @@ if(LAZULI_SANITIZE)
   target_link_options(_XLAC PRIVATE -fsanitize=address,undefined)
 endif()
 
-# Not built by default; it is here so that clang-tidy knows its flags.
+# Not built by default; they are here so that clang-tidy knows their flags.
 add_library(example_kernel MODULE EXCLUDE_FROM_ALL examples/rms_norm_kernel.cpp)
 target_include_directories(example_kernel SYSTEM PRIVATE ${JAXLIB_DIR}/include)
+add_library(simulated_device MODULE EXCLUDE_FROM_ALL tests/runtime/simulated_device.cpp)
+target_include_directories(simulated_device SYSTEM PRIVATE ${TORCH_DIR}/include)
 
 # The package compares these with the torch and the jaxlib that it finds, before it uses them.
 ask_python(VERSION "version()")

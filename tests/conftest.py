@@ -7,9 +7,11 @@ import torch
 
 import torch_xla
 from tests.helpers import on_a_plugin
+from tests.runtime import simulated_device
 from torch_xla._src.diagnostics import explain
 
 NO_PLUGIN = "xla-cpu-pjrt has no wheel for this machine"
+SIMULATED = pytest.StashKey()
 
 explain._warned = True  # Tests recompile all the time, and the warning would land in whichever one counts warnings.
 
@@ -19,13 +21,16 @@ torch_xla.compile_policy(os.environ.setdefault("XLA_COMPILE_POLICY", "always"))
 
 def pytest_addoption(parser):
     parser.addoption("--plugin", action="store_true", help="run on the CPU's PJRT plugin, as on an accelerator")
+    parser.addoption("--simulated-device", action="store_true", help="the same, with an ATen device that acts as CUDA")
 
 
 def pytest_configure(config):
-    if config.getoption("plugin"):
+    if config.getoption("plugin") or config.getoption("simulated_device"):
         if (library := plugin_library()) is None:
             pytest.exit(NO_PLUGIN, 0)
         os.environ.update(PJRT_DEVICE="ACME", PJRT_LIBRARY_PATH=str(library))
+    if config.getoption("simulated_device"):
+        config.stash[SIMULATED] = simulated_device.install()
 
 
 def pytest_collection_modifyitems(items):
@@ -65,6 +70,21 @@ def tier(request, policy):
 def plugin():
     """The library of a PJRT plugin that runs on the CPU, and stands in for an accelerator's."""
     return plugin_library() or pytest.skip(NO_PLUGIN)
+
+
+@pytest.fixture
+def simulated(pytestconfig):
+    """Return a function that reads a counter of the simulated device."""
+    return pytestconfig.stash.get(SIMULATED, None) or pytest.skip("needs --simulated-device")
+
+
+@pytest.fixture(autouse=True)
+def no_bad_data_in_a_kernel(pytestconfig):
+    """On CUDA that would ruin the context."""
+    counter = pytestconfig.stash.get(SIMULATED, lambda name: 0)
+    before = counter("failed_kernels")
+    yield
+    assert counter("failed_kernels") == before
 
 
 @pytest.fixture(autouse=True)

@@ -36,8 +36,7 @@ struct ClientConfig {
   std::string plugin_path, plugin_extension;
   /// Changes with that library, and with the libraries and the driver that it uses.
   std::string plugin_identity;
-  /// The PyTorch device that can interpret its graphs: "cpu", "none", or "auto" for the CPU if it has the host's
-  /// memory.
+  /// The PyTorch device that addresses its memory, such as "cpu" or "cuda"; or "none", or "auto".
   std::string aten_device;
   bool has_64_bit_types = true, needs_safeguards = true;
   std::map<std::string, std::variant<bool, int64_t, double, std::string, std::vector<int64_t>>> plugin_options;
@@ -65,6 +64,7 @@ struct Callbacks {
   /// The innermost file and line of the user's code.
   std::function<std::pair<std::string, int>()> user_line;
   std::function<void(const std::string& message)> warn_of_fallback;
+  std::function<void(const std::string& device, const std::string& error)> warn_of_failed_self_test;
   /// Runs the op's entry in `torch._decomp` on the stack. False if there is none.
   std::function<bool(const c10::OperatorHandle& op, std::vector<c10::IValue>& stack)> decompose;
   /// With `Settings::watch_runs`, sees each graph before it is compiled or run, and stops it by throwing.

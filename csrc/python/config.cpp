@@ -104,6 +104,7 @@ void set_callbacks(const py::kwargs& given) {
   forward("note_sparse_rows", all.note_sparse_rows);
   forward("user_line", all.user_line);
   forward("warn_of_fallback", all.warn_of_fallback);
+  forward("warn_of_failed_self_test", all.warn_of_failed_self_test);
   forward("before_run", all.before_run);
   all.client_config = [call = function("client_config")] {
     py::gil_scoped_acquire gil;

@@ -80,31 +80,25 @@ using BufferPtr = std::shared_ptr<const Buffer>;
 
 /// When programs are partitioned, the data is staged on the host until `place`: all of it may not fit on one device.
 BufferPtr upload(const hlo::Type& type, const void* data);
-/// A buffer in this host memory, which stays there until a program needs it. No strides mean row-major order.
-BufferPtr adopt(hlo::Type type, std::shared_ptr<void> data, hlo::Ints strides = {});
 const hlo::Type& type_of(const Buffer& buffer);
-/// Of what `host_address` and `read_on_host` show: those given to `adopt`. They show all other buffers row-major.
-const hlo::Ints& strides_of(const Buffer& buffer);
-/// Waits, and returns where the elements are; null unless they are in one piece in the host's memory.
-void* host_address(const Buffer& buffer);
 /// Waits, and throws if the run that makes the buffer failed.
 void wait(const Buffer& buffer);
 /// Whether `wait` would return at once.
 bool is_ready(const Buffer& buffer);
 void download(const Buffer& buffer, void* data);
-/// Waits, and shows `reader` the elements on the host. On the CPU platform that is the buffer's own memory, not a copy.
+/// Waits, and shows `reader` the elements on the host, row-major. That may be the buffer's own memory.
 void read_on_host(const Buffer& buffer, const std::function<void(const void* data)>& reader);
 /// Frees the buffers and executables that have been dropped, which otherwise happens a little later.
 void release_dropped();
 
 const hlo::Sharding* sharding_of(const Buffer& buffer);
-/// Whether it is staged on the host.
+/// Whether it is still in memory of PyTorch's.
 bool is_staged(const Buffer& buffer);
 /// The buffer where programs run: on all the devices if they are partitioned. It is returned as it is if it is there.
 BufferPtr place(const BufferPtr& buffer, const hlo::Sharding* sharding = hlo::Sharding::unmarked());
 /// Whether its second dimension is innermost in the device's memory. Only programs see that.
 bool is_channels_last(const Buffer& buffer);
-/// The same value on this process's first device, in that order or row-major. A change goes through the host.
+/// The same value on this process's first device, in that order or row-major.
 BufferPtr on_one_device(const BufferPtr& buffer, bool channels_last = false);
 /// Whether every process can download it without the others.
 bool is_addressable(const Buffer& buffer);

@@ -120,6 +120,8 @@ def plan(options, cores):
         Check(name.replace("_", " "), [*pytest, f"{TESTS}::test_{name}"], r"^(\d+ \w+.*?) in [\d.]+s", as_cuda | shared)
         for name in re.findall(r"^def test_(\w+)", (ROOT / TESTS).read_text(), re.MULTILINE)
     ]
+    interpreter = [*pytest, "tests/runtime/test_aten_device.py"]
+    checks.insert(0, Check("the interpreter", interpreter, checks[0].summary, accelerator | shared))
     minutes = ["--minutes", str(0.1 if options.plugin else options.minutes * SHARE_OF_CHECKS / 2)]
     samples = []
     for shard in range(max(cores // 6, 1)):
@@ -127,6 +129,7 @@ def plan(options, cores):
         programs = ["-m", "tests.programs", *minutes, "--seeds", f"{1000 * shard}:", "--no-shrink"]
         samples += [
             Check(f"OpInfo, seed {shard}", opinfo, r"^\d+ ops .*", accelerator | shared),
+            Check(f"OpInfo interpreted, seed {shard}", [*opinfo, "--interpreted"], r"^\d+ ops .*", accelerator | shared),
             Check(f"random programs from {1000 * shard}", programs, r"^\d+ programs .*", accelerator | shared),
         ]
     timing = ["-m", "tests.gpu.timing", str(options.output), *["--small"] * options.plugin]
@@ -134,6 +137,8 @@ def plan(options, cores):
         Check(f"timing of {' and '.join(names)}", [*timing, *names], r"^error: .*", accelerator)
         for names in ([("mlp",)] if options.plugin else WORKLOADS)
     ]
+    new_shapes = ["-m", "tests.gpu.new_shapes", str(options.output), *["--small"] * options.plugin]
+    timings.insert(0, Check("timing of new shapes", new_shapes, r"^\w*Error: .*", accelerator))
     first = cores // 2  # The samples take longest, so they start among the first.
     return checks[:first] + samples + checks[first:], timings
 

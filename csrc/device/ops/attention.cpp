@@ -1,14 +1,11 @@
 // scaled_dot_product_attention as one op, so that a kernel can run it without storing the scores.
 #include <ATen/Context.h>
 #include <ATen/ops/_unsafe_view.h>
-#include <ATen/ops/ones.h>
 #include <ATen/ops/scaled_dot_product_attention_native.h>
-#include <ATen/ops/where.h>
 #include <torch/version.h>
 
 #include "device/ops/whole_op.h"
 #include "device/tensor/generator.h"
-#include "kernels/cpu/ops/dropout.h"
 
 namespace lazuli {
 namespace {
@@ -37,50 +34,6 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> attention_backward_meta(const Tensor&
                                                                    double /*scale*/, bool mask_requires_grad,
                                                                    double /*dropout_p*/, int64_t /*seed*/) {
   return {meta_like(query), meta_like(key), meta_like(value), meta_like(mask, mask_requires_grad)};
-}
-
-// For grouped-query attention: the heads of keys or values, repeated to match the query's.
-Tensor repeat_heads(const Tensor& x, const Tensor& query) {
-  return x.size(1) == query.size(1) ? widened(x) : widened(x).repeat_interleave(query.size(1) / x.size(1), 1);
-}
-
-// The softmax of the scores, which is zero in a row that is all masked, and their logsumexp.
-std::pair<Tensor, Tensor> attention_weights(const Tensor& query, const Tensor& key, const OptionalTensor& mask,
-                                            bool is_causal, double scale) {
-  constexpr double kNever = -std::numeric_limits<double>::infinity();
-  Tensor scores = widened(query).matmul(repeat_heads(key, query).mT()).mul_(scale);
-  if (is_present(mask)) scores.add_(mask->dtype() == at::kBool ? at::where(*mask, 0.0, kNever) : *mask);
-  if (is_causal) scores.masked_fill_(at::ones(scores.sizes().slice(2), at::kBool).triu_(1), kNever);
-  Tensor shift = scores.amax(3, true);
-  Tensor all_masked = shift.eq(kNever);
-  Tensor total = scores.sub_(shift.masked_fill_(all_masked, 0)).exp_().sum(3, true).masked_fill_(all_masked, 1);
-  return {scores.div_(total), total.log().add_(shift).squeeze(3)};
-}
-
-Tensor dropped(const Tensor& weights, double p, int64_t seed) {
-  if (p == 0) return weights;
-  return weights.mul(kernels::dropout_scales(weights.sizes(), p, seed).ne(0)).mul_(1 / (1 - p));
-}
-
-std::tuple<Tensor, Tensor> attention_on_cpu(const Tensor& query, const Tensor& key, const Tensor& value,
-                                            const OptionalTensor& mask, bool is_causal, double scale, double dropout_p,
-                                            int64_t seed) {
-  auto [weights, logsumexp] = attention_weights(query, key, mask, is_causal, scale);
-  return {dropped(weights, dropout_p, seed).matmul(repeat_heads(value, query)), logsumexp};
-}
-
-std::tuple<Tensor, Tensor, Tensor, Tensor> attention_backward_on_cpu(
-    const Tensor& grad, const Tensor& query, const Tensor& key, const Tensor& value, const OptionalTensor& mask,
-    const Tensor& /*output*/, const Tensor& /*logsumexp*/, bool is_causal, double scale, bool mask_requires_grad,
-    double dropout_p, int64_t seed) {
-  auto sum_heads = [&](const Tensor& repeated) { return repeated.unflatten(1, {key.size(1), -1}).sum(2); };
-  Tensor weights = attention_weights(query, key, mask, is_causal, scale).first;
-  Tensor grad_scores = dropped(widened(grad).matmul(repeat_heads(value, query).mT()), dropout_p, seed);
-  grad_scores.sub_(grad_scores.mul(weights).sum(3, true)).mul_(weights);
-  return {grad_scores.matmul(repeat_heads(key, query)).mul_(scale),
-          sum_heads(grad_scores.mT().matmul(widened(query)).mul_(scale)),
-          sum_heads(dropped(weights, dropout_p, seed).mT().matmul(widened(grad))),
-          mask_requires_grad ? grad_scores.sum_to_size(mask->sizes()) : Tensor()};
 }
 
 const Derivative kDerivative{
@@ -172,8 +125,6 @@ TORCH_LIBRARY_FRAGMENT(lazuli, m) {
       "Tensor? attn_mask, Tensor output, Tensor logsumexp, bool is_causal, float scale, bool mask_requires_grad, "
       "float dropout_p=0.0, int seed=0) -> (Tensor, Tensor, Tensor, Tensor)",
       torch::dispatch(c10::kMeta, attention_backward_meta));
-  m.impl("scaled_dot_product_attention", c10::kCPU, attention_on_cpu);
-  m.impl("scaled_dot_product_attention_backward", c10::kCPU, attention_backward_on_cpu);
 }
 
 FRONT_END("scaled_dot_product_attention", attention)

@@ -2,14 +2,16 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/native/CPUFallback.h>
+#include <ATen/ops/empty_like.h>
 #include <c10/util/Synchronized.h>
 
 #include "config/callbacks.h"
 #include "device/record/op_plan.h"
 #include "device/record/shape_inference.h"
 #include "device/tensor/generator.h"
+#include "device/tensor/transfer.h"
+#include "graph/aten/aten_array.h"
 #include "graph/aten/clean_state.h"
-#include "graph/aten/host_array.h"
 #include "graph/diagnostics/metrics.h"
 #include "graph/exec/executor.h"
 #include "graph/exec/policy.h"
@@ -18,27 +20,57 @@
 namespace lazuli {
 namespace {
 
+// On a device, bad data is an assertion that ruins the context. So an op runs there only if it checks nothing and has
+// no indices: no integers but in its first argument, and in masks.
+c10::Device device_for(const Operator& op, Arguments arguments) {
+  c10::Device device = graph::may_interpret() ? runtime::aten_device().value() : at::kCPU;
+  if (device.is_cpu() || !op.written.empty() || op.is_custom || op.schema().returns().empty() ||
+      op.handle.hasTag(at::Tag::nondeterministic_seeded) ||
+      !op.handle.hasComputedKernelForDispatchKey(dispatch_key_of(device)))
+    return at::kCPU;
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    for_each_tensor(arguments[i], [&](const at::Tensor& tensor) {
+      bool is_index = i > 0 && (tensor.dtype() == at::kLong || tensor.dtype() == at::kInt);
+      if (is_index || tensor.layout() != at::kStrided) device = at::kCPU;
+    });
+  }
+  return device;
+}
+
+// `to` would leave the copy to a vendor's device, which does not know ours.
+at::Tensor uploaded(const at::Tensor& result) {
+  at::Tensor tensor = at::empty_like(result, result.options().device(at::kXLA));
+  if (result.numel() > 0) assign(tensor, result);
+  return tensor;
+}
+
 // For an op that only reads its operands, which therefore need no copies.
-void run_on_buffers(const Operator& op, Stack& stack, size_t first) {
+void run_on_buffers(const Operator& op, Stack& stack, size_t first, c10::Device device) {
   std::vector<ArrayPtr> arrays;  // While they are held here, no graph overwrites their buffers.
   for (const c10::IValue& argument : std::span(stack).subspan(first)) {
     for_each_tensor(argument, [&](const at::Tensor& tensor) {
       if (tensor.is_xla()) arrays.push_back(read(tensor));
     });
   }
-  graph::launch(arrays, "the fallback of " + op.name);
+  try {
+    graph::launch(arrays, "the fallback of " + op.name);
+  } catch (const graph::NoValue& error) {
+    throw graph::NoValue(op.name + " runs outside the graph, so " + error.what());
+  }
   std::vector<runtime::BufferPtr> buffers = graph::buffers_of(arrays);
   HostState state;
+  runtime::OnAtenDevice on_device(device);
   auto next = buffers.begin();
-  for (c10::IValue& argument : std::span(stack).subspan(first)) {
-    argument = map_tensors(argument, [&](const at::Tensor& t) {
-      return t.is_xla() ? in_order_of(geometry_of(t), HostArray(*next++).tensor()) : t;
-    });
+  Stack call;
+  for (const c10::IValue& argument : std::span(stack).subspan(first)) {
+    call.push_back(map_tensors(argument, [&](const at::Tensor& t) {
+      return t.is_xla() ? in_order_of(geometry_of(t), AtenArray(*next++, device).tensor()) : t;
+    }));
   }
-  op.handle.callBoxed(stack);
-  for (c10::IValue& result : std::span(stack).subspan(first)) {
-    result = map_tensors(result, [](const at::Tensor& t) { return t.to(at::kXLA); });
-  }
+  if (op.device_argument) call[*op.device_argument] = device;
+  op.handle.callBoxed(call);
+  stack.resize(first);
+  for (const c10::IValue& result : call) stack.push_back(map_tensors(result, uploaded));
 }
 
 }  // namespace
@@ -66,8 +98,9 @@ void report_fallback(const Operator& op, Arguments arguments) {
   graph::count(op.name);
   if ((shape_depends_on_data(op, arguments) || is_indexed_by_mask(arguments)) && graph::may_interpret()) return;
   if (warned.withLock([&](auto& names) { return names.insert(op.name).second; })) {
-    callbacks().warn_of_fallback(
-        op.name + " has no lowering for these arguments, so it runs on the CPU, outside XLA's optimizations");
+    c10::Device device = device_for(op, arguments);
+    callbacks().warn_of_fallback(op.name + " has no lowering for these arguments, so it runs on " +
+                                 (device.is_cpu() ? "the CPU" : device.str()) + ", outside XLA's optimizations");
   }
 }
 
@@ -75,8 +108,13 @@ void break_graph_and_run_on_cpu(const Operator& op, Stack& stack) {
   size_t first = stack.size() - op.schema().arguments().size();
   Arguments arguments = Arguments(stack).slice(first);
   report_fallback(op, arguments);
-  if (op.written.empty() && !op.is_custom && shape_depends_on_data(op, arguments) && graph::may_interpret()) {
-    return run_on_buffers(op, stack, first);
+  c10::Device device = device_for(op, arguments);
+  try {
+    if (!device.is_cpu() ||
+        (op.written.empty() && !op.is_custom && shape_depends_on_data(op, arguments) && graph::may_interpret()))
+      return run_on_buffers(op, stack, first, device);
+  } catch (const c10::NotImplementedError&) {
+    if (device.is_cpu()) throw;  // The CPU's kernel may have the dtype.
   }
   {
     std::vector<ArrayPtr> operands;

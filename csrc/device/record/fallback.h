@@ -1,6 +1,6 @@
-// An op with neither a lowering nor a decomposition runs ATen's CPU kernel: as a custom call where it can, otherwise
-// after a graph break. Either way it is counted, and an error in strict mode. It is warned about once, unless it has
-// to read values, and graphs may be interpreted, which makes that cheap.
+// An op with neither a lowering nor a decomposition runs ATen's kernel: as a custom call where it can, otherwise
+// after a graph break, on the ATen device or the host. Either way it is counted, and an error in strict mode. It is
+// warned about once, unless it has to read values, and graphs may be interpreted, which makes that cheap.
 #pragma once
 
 #include "device/record/operators.h"

@@ -5,7 +5,7 @@
 
 #include "config/settings.h"
 #include "device/tensor/storage.h"
-#include "graph/aten/host_array.h"
+#include "graph/aten/aten_array.h"
 #include "graph/diagnostics/metrics.h"
 #include "graph/exec/executor.h"
 #include "graph/exec/policy.h"
@@ -17,16 +17,23 @@ namespace lazuli {
 namespace {
 
 ArrayPtr upload(const at::Tensor& source, const at::Tensor& like) {
-  at::Tensor dense =
-      source.to(at::kCPU, like.scalar_type()).expand(like.sizes()).resolve_conj().resolve_neg().contiguous();
+  bool is_beside_xla = !source.is_cpu() && graph::may_interpret() && source.device() == runtime::aten_device();
+  at::Tensor dense = source.to(is_beside_xla ? source.device() : at::kCPU, like.scalar_type())
+                         .expand(like.sizes())
+                         .resolve_conj()
+                         .resolve_neg()
+                         .contiguous();
   hlo::Type type{dtype_of(dense.scalar_type()), dense.sizes().vec()};
   // On an accelerator, an upload arrives after the runs before it, and a read of the mask would have to wait for that.
-  bool stays_on_host = graph::may_interpret() || (runtime::device_type() != "CPU" && graph::is_small(type));
-  if (!stays_on_host) runtime::start_client();  // That takes a second, which is no transfer's.
+  bool stays = is_beside_xla || (graph::may_interpret() && runtime::aten_device()->is_cpu()) ||
+               (runtime::device_type() != "CPU" && graph::is_small(type));
+  if (!stays) runtime::start_client();  // That takes a second, which is no transfer's.
   graph::Timer timer("TransferToDeviceTime", "xla::upload");
   graph::count_upload(static_cast<int64_t>(dense.nbytes()));
-  if (stays_on_host) return graph::make_array(HostArray(std::move(dense)).buffer());
-  return graph::make_array(runtime::upload(type, dense.const_data_ptr()));
+  runtime::BufferPtr buffer =
+      stays ? AtenArray(std::move(dense)).buffer() : runtime::upload(type, dense.const_data_ptr());
+  if (is_beside_xla) runtime::wait_for_aten();  // The copy is on the user's stream.
+  return graph::make_array(std::move(buffer));
 }
 
 // PyTorch's storage methods see a storage as such a tensor.
@@ -74,13 +81,13 @@ at::Tensor elements_of(const at::Tensor& view, const Geometry& layout, const at:
   if (has_layout(view, layout)) return whole;
   if (!has_strides(whole, layout.strides) && whole.dtype() == view.dtype() && is_small_part(view, layout)) {
     at::Tensor memory = whole.as_strided({whole.numel()}, {1});
-    return memory.index_select(0, positions_in(whole, view, layout).view(-1)).view(view.sizes());
+    return memory.index_select(0, positions_in(whole, view, layout).view(-1).to(whole.device())).view(view.sizes());
   }
   return view_as(in_order_of(layout, whole), view.scalar_type(), view.storage_offset(), view.sizes(), view.strides());
 }
 
-// Views are taken on the host, so that reading part of a computed tensor compiles nothing.
-void read_on_host(const at::Tensor& tensor, const std::function<void(const at::Tensor&)>& reader) {
+// ATen takes the views, so that reading part of a computed tensor compiles nothing.
+void with_elements(const at::Tensor& tensor, const std::function<void(const at::Tensor&)>& reader) {
   constexpr int64_t kWorthACompile = int64_t{64} << 20;  // Bytes that an accelerator need not send.
   Content content = content_of(tensor);
   if (!content.array || tensor.numel() == 0) {
@@ -91,13 +98,13 @@ void read_on_host(const at::Tensor& tensor, const std::function<void(const at::T
   content.array = outside_any_scope(std::move(content.array));
   if (layout.type.bytes() >= kWorthACompile && is_small_part(tensor, layout) && runtime::device_type() != "CPU" &&
       !graph::may_interpret()) {
-    return read_on_host(make_tensor(read(tensor), geometry_of(tensor).type), reader);
+    return with_elements(make_tensor(read(tensor), geometry_of(tensor).type), reader);
   }
   if (settings()->spmd && !runtime::is_addressable(*graph::buffers_of({&content.array, 1})[0])) {
     content.array =
         graph::reshard(content.array, layout.type, {graph::Resharding::Kind::Constrain, hlo::Sharding::unmarked()});
   }
-  graph::read_on_host(content.array, [&](const at::Tensor& whole) {
+  graph::read(content.array, [&](const at::Tensor& whole) {
     at::Tensor elements = elements_of(tensor, layout, whole);
     elements._set_conj(tensor.is_conj());
     elements._set_neg(tensor.is_neg());
@@ -122,7 +129,7 @@ ArrayPtr outside_any_scope(ArrayPtr array) {
 
 void assign(const at::Tensor& destination, const at::Tensor& source) {
   if (!destination.is_xla()) {
-    read_on_host(source, [&](const at::Tensor& elements) { destination.copy_(elements); });
+    with_elements(source, [&](const at::Tensor& elements) { destination.copy_(elements); });
   } else if (!source.is_xla()) {
     ArrayPtr value = upload(source, destination);
     is_storage_as_bytes(destination) ? write_untyped(destination, value) : write(destination, std::move(value));
@@ -134,7 +141,9 @@ void assign(const at::Tensor& destination, const at::Tensor& source) {
 
 at::Tensor to_host(const at::Tensor& tensor) {
   at::Tensor copy;
-  read_on_host(tensor, [&](const at::Tensor& elements) { copy = elements.clone(); });
+  with_elements(tensor, [&](const at::Tensor& elements) {
+    copy = elements.to(at::kCPU, false, /*copy=*/true).resolve_conj().resolve_neg();
+  });
   return copy;
 }
 

@@ -25,12 +25,16 @@ std::vector<hlo::Type> types_of(const Tensors& tensors);
 /// With the same order of dimensions, and no gaps or overlaps.
 Geometry dense_geometry_of(const at::Tensor& tensor);
 
+inline c10::DispatchKey dispatch_key_of(c10::Device device) {
+  return device.is_cpu() ? c10::DispatchKey::CPU : c10::computeDispatchKey(at::kFloat, at::kStrided, device);
+}
+
 /// These two take their objects from the free lists. Only a storage with an allocator can be resized.
 c10::Storage recycled_storage(int64_t bytes, at::DataPtr data, c10::Allocator* allocator);
 at::Tensor recycled_tensor(c10::Storage storage, c10::DispatchKey device, at::ScalarType type);
 
 at::Tensor meta_tensor(const Geometry& geometry);
-/// A CPU tensor that views this memory.
+/// A tensor that views this memory.
 at::Tensor tensor_over(void* data, const Geometry& geometry, c10::Device device = at::kCPU);
 /// The op's arguments around these operands. A number whose operand is a meta tensor keeps the value first seen.
 Stack arguments_around(const graph::Signature& signature, const Tensors& operands);

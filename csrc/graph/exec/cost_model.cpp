@@ -15,8 +15,13 @@ constexpr double kCompilePerOp = 4e-3;
 constexpr double kCompilePerOperand = 0.5e-3;
 constexpr double kLaunchPerGraph = 30e-6;
 constexpr double kLaunchPerOutput = 4e-6;
+constexpr double kLaunchPerCollective = 100e-6;  // The interpreter runs each as a program of its own.
 constexpr double kDispatchPerOp = 3e-6;
 constexpr double kMemoryPerByte = 0.1e-9;  // Fusion spares an elementwise op a write and a read of its result.
+
+// Beside those: how much longer a compile for a GPU takes, with its tuning, and how much faster a GPU's memory is.
+constexpr double kGpuCompile = 3;
+constexpr double kGpuMemory = 100;
 
 constexpr int64_t kElementsPerThread = 32768;  // ATen's grain size.
 
@@ -43,10 +48,13 @@ int64_t bytes_copied_by_xla(const Graph& graph, const Graph::Instruction& instru
 
 }  // namespace
 
+bool has_own_cores() { return !runtime::aten_device().value_or(at::kCPU).is_cpu(); }
+
 Estimate::Estimate(const Graph& graph, const std::shared_ptr<const Settings>& settings)
     : compile_seconds(kCompilePerGraph),
       seconds_saved_per_run(-kLaunchPerGraph - kLaunchPerOutput * static_cast<double>(graph.outputs.size())) {
   peak_bytes = add(graph, settings, true);
+  if (has_own_cores()) compile_seconds *= kGpuCompile;
 }
 
 int64_t Estimate::add(const Graph& graph, const std::shared_ptr<const Settings>& settings, bool is_outermost) {
@@ -60,10 +68,11 @@ int64_t Estimate::add(const Graph& graph, const std::shared_ptr<const Settings>&
   std::vector<bool> freed(graph.inputs.size());
   int64_t live = 0;
   int64_t peak = 0;
+  double per_byte = kMemoryPerByte / (has_own_cores() ? kGpuMemory : 1);
   for (const Graph::Instruction& instruction : graph.instructions) {
     const Signature& signature = *instruction.signature;
     std::span<const int> operands = graph.operands_of(instruction);
-    seconds_saved_per_run -= kMemoryPerByte * static_cast<double>(bytes_copied_by_xla(graph, instruction));
+    seconds_saved_per_run -= per_byte * static_cast<double>(bytes_copied_by_xla(graph, instruction));
     compile_seconds += kCompilePerOperand * static_cast<double>(operands.size());
     // The peak must not refuse a graph that would fit, so it supposes that results reuse what their op frees.
     for (size_t i = 0; i < operands.size(); ++i) {
@@ -78,7 +87,6 @@ int64_t Estimate::add(const Graph& graph, const std::shared_ptr<const Settings>&
     }
     std::shared_ptr<const Method> method = Method::of(instruction.signature, settings);
     if (needs_xla.empty()) needs_xla = method->needs_xla;
-    communicates = communicates || method->communicates;
     requested = requested || signature.compile_requested;
     replayed = replayed || signature.replayed;
     if (method->kernels.empty()) {
@@ -98,8 +106,9 @@ int64_t Estimate::add(const Graph& graph, const std::shared_ptr<const Settings>&
     compile_seconds += kCompilePerOp;
     bool fuses = method->aten != nullptr ? method->aten->is_elementwise()
                                          : signature.get<View>() == nullptr && !is_assignment(signature);
+    if (method->communicates) seconds_saved_per_run += kLaunchPerCollective + per_byte * static_cast<double>(bytes);
     if (method->interpreter_kernel != nullptr) continue;  // It costs about what one of XLA's loops does.
-    seconds_saved_per_run += kDispatchPerOp + (fuses ? kMemoryPerByte * static_cast<double>(bytes) : 0);
+    seconds_saved_per_run += kDispatchPerOp + (fuses ? per_byte * static_cast<double>(bytes) : 0);
   }
   return peak;
 }

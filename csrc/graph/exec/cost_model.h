@@ -9,6 +9,9 @@
 
 namespace lazuli::graph {
 
+/// Whether graphs are interpreted on a device other than the host, such as a GPU.
+bool has_own_cores();
+
 struct Estimate {
   /// Needs the launch lock.
   Estimate(const Graph& graph, const std::shared_ptr<const Settings>& settings);
@@ -26,7 +29,6 @@ struct Estimate {
   bool parallel = false;
   /// Whether it has a function under `torch.compile`, and whether a replayed step.
   bool requested = false, replayed = false;
-  bool communicates = false;
   /// Why it cannot be interpreted; empty if it can.
   std::string_view needs_xla;
 

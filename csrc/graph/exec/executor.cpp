@@ -154,7 +154,8 @@ void run_trace(Trace trace, std::string_view cause, Portion portion) {
   if (trace.is_empty()) return;
   Timer timer(execution_metric(), "xla::interpret");
   count("InterpretedRuns");
-  run_interpreted(trace);
+  bool is_queued = portion == Portion::Whole && runtime::target().is_accelerator && may_interpret();
+  run_interpreted(trace, is_queued ? runtime::aten_device() : std::nullopt);
 }
 
 // The pending reads of a small part of an array that the trace updates. Left behind, they would keep it from being
@@ -288,11 +289,15 @@ std::vector<runtime::BufferPtr> buffers_of(std::span<const ArrayPtr> arrays) {
   return buffers;
 }
 
-void read_on_host(const ArrayPtr& array, const std::function<void(const at::Tensor&)>& reader) {
+void read(const ArrayPtr& array, const std::function<void(const at::Tensor&)>& reader) {
   runtime::BufferPtr buffer = buffers_of({&array, 1})[0];
   Timer timer("TransferFromDeviceTime", "xla::download");
   Geometry geometry = Geometry::contiguous(runtime::type_of(*buffer));
-  if (!runtime::strides_of(*buffer).empty()) geometry.strides = runtime::strides_of(*buffer);
+  if (std::optional<c10::Device> device = runtime::device_of(*buffer)) {
+    if (!runtime::strides_of(*buffer).empty()) geometry.strides = runtime::strides_of(*buffer);
+    reader(tensor_over(runtime::lend(*buffer), geometry, *device));
+    return runtime::wait_for_aten();
+  }
   runtime::read_on_host(*buffer, [&](const void* data) { reader(tensor_over(const_cast<void*>(data), geometry)); });
 }
 

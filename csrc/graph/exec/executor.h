@@ -33,8 +33,9 @@ uint64_t latest_run();
 bool has_ended(uint64_t run);
 /// Computes arrays, and waits. Nothing is donated while the caller holds its array.
 std::vector<runtime::BufferPtr> buffers_of(std::span<const ArrayPtr> arrays);
-/// Computes an array, waits, and shows it to `reader` as a dense CPU tensor, which is valid only during the call.
-void read_on_host(const ArrayPtr& array, const std::function<void(const at::Tensor&)>& reader);
+/// Computes an array, waits, and shows it to `reader` as a dense tensor, on the host or the ATen device, which is
+/// valid only during the call.
+void read(const ArrayPtr& array, const std::function<void(const at::Tensor&)>& reader);
 
 /// Thrown when the value of an array inside a scope is asked for.
 struct NoValue : std::runtime_error {

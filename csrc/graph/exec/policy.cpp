@@ -11,6 +11,7 @@
 #include "graph/diagnostics/metrics.h"
 #include "graph/exec/cost_model.h"
 #include "graph/exec/segments.h"
+#include "runtime/aten_device.h"
 #include "runtime/cpu/host.h"
 
 namespace lazuli::graph {
@@ -74,9 +75,9 @@ void track_offsets(History& history, const Graph& graph) {
   history.offsets = std::move(offsets);
 }
 
-bool fits(int64_t bytes) {
+bool fits(int64_t bytes, int64_t (*available)() = runtime::available_memory) {
   constexpr int64_t kAlwaysFits = int64_t{1} << 28;  // Reading /proc takes longer than a small run.
-  return (bytes < kAlwaysFits && !runtime::address_space_left()) || bytes <= runtime::available_memory();
+  return (bytes < kAlwaysFits && !runtime::address_space_left()) || bytes <= available();
 }
 
 // The interpreter's need, scaled to the real one, says which op is the first that does not fit. Libraries that retry
@@ -119,17 +120,20 @@ std::optional<int64_t> switch_point(const History& history, const Settings& sett
 std::shared_ptr<Compilation> compile_if_due(History& history, const Trace& trace, const Settings& settings,
                                             int64_t due) {
   if (2 * history.runs >= due - 4) track_offsets(history, trace.graph);
-  bool core_is_free = !history.estimate.parallel || at::get_num_threads() < runtime::usable_cores();
+  bool core_is_free = !history.estimate.parallel || at::get_num_threads() < runtime::usable_cores() || has_own_cores();
   // A run takes several times what a compile would save of it, so the last third of the runs outlasts the compile.
   bool early = history.runs < due && 3 * history.runs >= 2 * due && core_is_free && runtime::usable_cores() > 1;
+  bool requested = is_requested(history.estimate, settings);
+  // A compile for a GPU takes seconds, in which the GPU can go on.
+  early = early || (history.runs >= due && has_own_cores() && !requested);
   if (!history.compilation && (early || history.runs >= due)) {
-    bool requested = is_requested(history.estimate, settings);
     Reason reason{requested ? std::string(kRequested)
                             : hlo::str("it has been interpreted ", due - 1, " times, which would have repaid that"),
                   true, !requested};
     history.compilation = std::make_shared<Compilation>(trace.graph, history.dynamic_offsets, reason, early);
   }
-  return history.runs >= due ? std::exchange(history.compilation, nullptr) : nullptr;
+  if (history.runs < due || (early && !history.compilation->is_done())) return nullptr;
+  return std::exchange(history.compilation, nullptr);
 }
 
 void give_up_compiling(History& history, const std::exception& error) {
@@ -140,14 +144,14 @@ void give_up_compiling(History& history, const std::exception& error) {
 
 // Shardings propagate through a whole graph.
 bool may_cut(const Settings& settings) {
-  return settings.compile_policy != CompilePolicy::Always && !settings.spmd && runtime::target().is_accelerator;
+  return settings.compile_policy != CompilePolicy::Always && !settings.spmd &&
+         (runtime::target().is_accelerator || !runtime::has_aten_device());
 }
 
-// Nothing if the graph has no repeats, or if other processes must run the same programs. No run waits for the whole
-// graph's compile.
+// Nothing if the graph has no repeats. No run waits for the whole graph's compile.
 std::optional<Choice> in_segments(History& history, const Graph& graph) {
   if (history.segments.empty()) history.segments = segments_of(graph);
-  if (history.segments.size() < 2 || history.estimate.communicates) return std::nullopt;
+  if (history.segments.size() < 2) return std::nullopt;
   if (history.compilation && history.compilation->is_done())
     return Choice{nullptr, std::exchange(history.compilation, nullptr)};
   track_offsets(history, graph);
@@ -199,7 +203,8 @@ Choice choose_tier(Trace& trace, std::string_view cause, Portion portion) {
   if (!history.estimate.needs_xla.empty()) return must_compile(history.estimate.needs_xla);
   if (never) refuse_unless_it_fits(graph, history.estimate.peak_bytes);
   // XLA may fuse the large values away.
-  if (!fits(history.estimate.peak_bytes)) return must_compile("the interpreter would run out of memory");
+  if (!fits(history.estimate.peak_bytes, runtime::memory_available_to_aten))
+    return must_compile("the interpreter would run out of memory");
 
   std::optional<int64_t> due = program ? std::nullopt : switch_point(history, *current);
   if (history.runs++ == 0) callbacks().before_first_interpretation(trace, cause, due);

@@ -11,6 +11,7 @@
 #include "graph/diagnostics/explain.h"
 #include "graph/diagnostics/metrics.h"
 #include "graph/emit/channels_last.h"
+#include "runtime/aten_device.h"
 #include "runtime/cpu/host.h"
 
 namespace lazuli::graph {
@@ -193,6 +194,7 @@ Compilation::Compilation(const Graph& graph, std::vector<bool> dynamic_offsets, 
     mark_moved_offsets(*known->second.program, graph, &dynamic_offsets);
   }
   make_room(programs(), graph);
+  runtime::make_room_for_xla();  // It tunes its kernels on the device.
   Module module = emit_to_run(graph, dynamic_offsets, *settings_, runtime::partitioned());
   communicates_ = module.interface.placement.partitioned || !module.interface.placement.replicas.empty();
 

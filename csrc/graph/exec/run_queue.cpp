@@ -26,8 +26,15 @@ struct Run {
 
   explicit Run(const Trace& trace) : outcome(trace) {}
 
+  const Graph& graph() const { return program ? program->graph : interpreted_graph; }
+  /// Waits for its end.
+  std::vector<Failure> failed_checks() const;
+
   uint64_t number = 0;
+  /// Null if it is interpreted, and then the next two are set. No run starts behind such a one.
   std::shared_ptr<const Program> program;
+  Graph interpreted_graph;
+  std::unique_ptr<DeferredChecks> deferred;
   std::vector<Dependency> dependencies;
   /// The results that have its checks, and on an accelerator, whether they have passed.
   runtime::BufferPtr checks, passed;
@@ -39,6 +46,17 @@ struct Run {
   std::mutex failures_mutex;
   Outcome outcome;
 };
+
+std::vector<Failure> Run::failed_checks() const {
+  if (program) return program->interface.failed_checks(*checks);
+  try {
+    std::vector<Failure> failures = deferred->failures();
+    runtime::end_loans();
+    return failures;
+  } catch (const c10::Error& error) {
+    throw runtime::Error(error.what_without_backtrace());
+  }
+}
 
 std::deque<std::unique_ptr<Run>>& queue() {
   static auto* instance = new std::deque<std::unique_ptr<Run>>;
@@ -92,7 +110,7 @@ bool finish_oldest() {
   Run& oldest = *queue().front();
   std::vector<Failure>& failures = oldest.outcome.failures;
   try {
-    std::vector<Failure> failed = oldest.program->interface.failed_checks(*oldest.checks);
+    std::vector<Failure> failed = oldest.failed_checks();
     failures.insert(failures.end(), failed.begin(), failed.end());
   } catch (const runtime::Error&) {
     failures.push_back({std::current_exception(), {}});
@@ -102,7 +120,7 @@ bool finish_oldest() {
   Outcome& outcome = run->outcome;
   bool failed = !outcome.failures.empty() || !outcome.stops.empty() || !outcome.lost_inputs.empty();
   if (failed) {
-    std::vector<std::exception_ptr> lost = outcome.settle(run->program->graph);
+    std::vector<std::exception_ptr> lost = outcome.settle(run->graph());
     for (const std::unique_ptr<Run>& later : queue()) {
       if (later->follows) later->outcome.stops = outcome.stops;
       for (auto [input, number, output] : later->dependencies) {
@@ -138,7 +156,7 @@ void store_outputs(const Trace& trace, std::vector<runtime::BufferPtr> results, 
 
 void make_room_for_a_run() {
   finish_runs_while([] {
-    return queue().size() > 1 || runtime::device_type() == "CPU" ||
+    return queue().size() > 1 || runtime::device_type() == "CPU" || !queue().back()->program ||
            !queue().back()->program->interface.host_calls.empty();
   });
 }
@@ -168,8 +186,9 @@ bool finish_runs_that_could_stop(const Trace& trace) {
 uint64_t runs_started() { return started; }
 
 bool is_running_up_to(uint64_t run) {
-  return std::ranges::any_of(queue(),
-                             [&](auto& each) { return each->number <= run && !runtime::is_ready(*each->checks); });
+  return std::ranges::any_of(queue(), [&](auto& each) {
+    return each->number <= run && !(each->program ? runtime::is_ready(*each->checks) : runtime::is_aten_idle());
+  });
 }
 
 const char* execution_metric() { return settings()->eager ? "EagerOpExecuteTime" : "ExecuteTime"; }
@@ -189,6 +208,7 @@ void start_run(const Trace& trace, std::shared_ptr<const Program> program) {
   const runtime::Executable& executable = run->program->executable;
   runtime::Executable::Arguments arguments =
       executable.prepare(run->program->arguments(trace, run->follows ? queue().back()->passed : nullptr));
+  runtime::end_loans();
 
   Timer timer(execution_metric(), "xla::run");
   count("CompiledRuns");
@@ -213,9 +233,19 @@ void start_run(const Trace& trace, std::shared_ptr<const Program> program) {
   if (queue().back()->profiler) finish_all_runs();  // Kernels must not write to a trace that has been closed.
 }
 
-void run_interpreted(const Trace& trace) {
+void run_interpreted(const Trace& trace, std::optional<c10::Device> accelerator) {
   runtime::DeferredInterrupt until_the_outputs_are_stored;
-  Interpreted result = interpret(trace);
+  Interpreted result = interpret(trace, accelerator);
+  if (result.checks) {
+    auto run = std::make_unique<Run>(trace);
+    run->number = ++started;
+    run->interpreted_graph = trace.graph;
+    if (std::optional<size_t> last = result.checks->last()) run->last_check = trace.nodes[*last]->sequence;
+    run->deferred = std::move(result.checks);
+    store_outputs(trace, std::move(result.outputs), run->number);
+    queue().push_back(std::move(run));
+    return note_checks_in_flight();
+  }
   if (result.failures.empty()) return store_outputs(trace, std::move(result.outputs), 0);
   Outcome outcome(trace);
   outcome.failures = std::move(result.failures);

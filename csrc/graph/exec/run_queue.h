@@ -1,4 +1,4 @@
-// The compiled runs that have started and have not been waited for, oldest first. An accelerator has up to two, so that
+// The runs that have started and have not been waited for, oldest first. An accelerator has up to two, so that
 // it never idles between steps. The CPU platform has one, since it shares its cores with the host.
 //
 // Finishing a run poisons the outputs that depend on a failed op, in later runs too; all others stay readable. Each
@@ -6,6 +6,7 @@
 #pragma once
 
 #include "graph/exec/program.h"
+#include "runtime/aten_device.h"
 
 namespace lazuli::graph {
 
@@ -20,7 +21,8 @@ bool finish_runs_that_could_stop(const Trace& trace);
 /// There must be room, and no run that could stop it.
 void start_run(const Trace& trace, std::shared_ptr<const Program> program);
 /// The runs that compute its inputs must be finished. Its errors wait for the next of these calls, as a compiled run's.
-void run_interpreted(const Trace& trace);
+/// On an accelerator's ATen device it joins the queue, which must be empty.
+void run_interpreted(const Trace& trace, std::optional<c10::Device> accelerator = std::nullopt);
 
 /// Runs are numbered from 1. These two raise nothing.
 uint64_t runs_started();

@@ -1,18 +1,21 @@
 #include "graph/interpreter/aten_op.h"
 
+#include <ATen/Context.h>
+
 #include <algorithm>
 #include <map>
 #include <ranges>
 
-#include "graph/aten/host_array.h"
+#include "config/settings.h"
+#include "graph/aten/aten_array.h"
 #include "graph/interpreter/compiled_op.h"
 #include "graph/ir/updates.h"
 
 namespace lazuli::graph {
 namespace {
 
-std::map<std::string, HostOp>& host_ops() {
-  static auto* by_name = new std::map<std::string, HostOp>;
+std::map<std::string, AtenOverride>& overrides() {
+  static auto* by_name = new std::map<std::string, AtenOverride>;
   return *by_name;
 }
 
@@ -29,7 +32,7 @@ std::optional<c10::OperatorHandle> find_variant(const c10::FunctionSchema& funct
 }
 
 // Makes ATen's results the signature's, or returns false.
-bool conform(const Signature& signature, Tensors& results) {
+bool conform(const Signature& signature, Tensors& results, c10::Device device) {
   if (results.size() != signature.results.size()) return false;
   for (size_t i = 0; i < results.size(); ++i) {
     at::Tensor& result = results[i];
@@ -38,13 +41,14 @@ bool conform(const Signature& signature, Tensors& results) {
       continue;
     }
     const Type& type = signature.results[i]->type;
-    if (type.numel() == 0) result = allocate(*signature.results[i]);
+    if (type.numel() == 0) result = allocate(*signature.results[i], device);
     if (!result.defined() || result.layout() != at::kStrided || !result.sizes().equals(type.shape)) return false;
+    if (result.device() != device) result = moved_to(device, result);
     at::ScalarType dtype = scalar_type_of(type.dtype);
     if (result.scalar_type() == dtype && !result.is_conj() && !result.is_neg() && !result._is_zerotensor()) continue;
     // The default dtype was wider when the op was recorded.
     if (result.scalar_type() != dtype && hlo::real_dtype(type.dtype) == DType::F64) return false;
-    result = allocate(*signature.results[i]).copy_(result);
+    result = allocate(*signature.results[i], device).copy_(result);
   }
   return true;
 }
@@ -57,10 +61,40 @@ Tensors widened(const Tensors& operands) {
                          [&](const at::Tensor& each) { return is_narrow(each) ? each.to(at::kFloat) : each; });
 }
 
+// Python's numbers and the random keys stay on the host, as in eager.
+void move_tensors_to(c10::Device device, const Signature& signature, Tensors& operands) {
+  for (size_t i = 0; i < signature.arguments.size(); ++i) {
+    const Argument& argument = signature.arguments[i];
+    if (argument.kind != Argument::Kind::TensorList && !signature.aten->prototype[i].isNone()) continue;
+    for (int position : argument.operands) {
+      if (position >= 0) operands[position] = moved_to(device, operands[position]);
+    }
+  }
+}
+
+// ATen reads PyTorch's flags when an op runs, and they may have changed since it was recorded.
+bool would_be_less_exact(const Signature& signature) {
+  const at::Context& context = at::globalContext();
+  bool is_convolution = signature.op.find("conv") != std::string::npos;
+  if (signature.deterministic && !context.deterministicAlgorithms() &&
+      !(is_convolution && context.deterministicCuDNN()))
+    return true;
+  if (!signature.has_products || signature.promoted != DType::F32) return false;
+  std::string precision = settings()->matmul_precision;
+  bool may_round = precision == "default" ? signature.allows_tf32 : precision == "high";
+  at::Float32Op flag = is_convolution ? at::Float32Op::CONV : at::Float32Op::MATMUL;
+  return !may_round && context.float32Precision(at::Float32Backend::CUDA, flag) == at::Float32Precision::TF32;
+}
+
+bool is_out_of_memory(const std::exception& error) {
+  return dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr ||
+         std::string_view(error.what()).find("can't allocate memory") != std::string_view::npos;
+}
+
 }  // namespace
 
-bool register_host_op(std::string_view ops, HostOp op) {
-  for (auto name : std::views::split(ops, ' ')) host_ops()[{name.begin(), name.end()}] = op;
+bool register_override(std::string_view ops, AtenOverride op) {
+  for (auto name : std::views::split(ops, ' ')) overrides()[{name.begin(), name.end()}] = op;
   return true;
 }
 
@@ -70,12 +104,13 @@ const AtenOp& AtenOp::of(const Signature& signature) {
   return known.try_emplace(signature.schema, signature.aten->op.value()).first->second;
 }
 
-AtenOp::AtenOp(const c10::OperatorHandle& op) : op_(op), elementwise_(op.hasTag(at::Tag::pointwise)) {
+AtenOp::AtenOp(const c10::OperatorHandle& op)
+    : op_(op), rule_(ScreeningRule::of(op.operator_name().name)), elementwise_(op.hasTag(at::Tag::pointwise)) {
   const auto& [name, overload] = op.operator_name();
-  if (auto found = host_ops().find(name); found != host_ops().end()) host_op_ = found->second;
+  if (auto found = overrides().find(name); found != overrides().end()) override_ = found->second;
   bool structured = op.hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutogradNonFunctional) &&
                     op.hasKernelForDispatchKey(c10::DispatchKey::CPU);
-  elementwise_ = elementwise_ || name == "aten::gelu";  // PyTorch has not tagged it.
+  elementwise_ = elementwise_ || name == "aten::gelu" || name == "aten::floor_divide";  // PyTorch has not tagged them.
   takes_any_strides_ = structured || elementwise_ || !name.starts_with("aten::") || is_indexed_update(name);
   if (elementwise_ || is_indexed_update(name)) in_place_ = find_variant(op.schema(), {name + '_', overload}, 0);
   for (const std::string& out : {overload + "_out", std::string("out"), std::string("grad_input")}) {
@@ -84,8 +119,7 @@ AtenOp::AtenOp(const c10::OperatorHandle& op) : op_(op), elementwise_(op.hasTag(
 }
 
 bool AtenOp::is_valid(const Signature& signature, const Tensors& operands) const {
-  return !can_validate() || !(signature.checks || signature.checks_numbers) ||
-         host_op_.is_valid(signature, arguments_around(signature, operands));
+  return !can_validate() || !(signature.checks || signature.checks_numbers) || (*rule_)(signature, operands).holds();
 }
 
 std::optional<size_t> AtenOp::operand_to_overwrite(const Signature& signature, const Tensors& operands,
@@ -104,37 +138,46 @@ std::optional<size_t> AtenOp::operand_to_overwrite(const Signature& signature, c
   return std::nullopt;
 }
 
-Tensors AtenOp::call(const Signature& signature, const Tensors& operands, std::optional<size_t> overwritten) const {
+Tensors AtenOp::call(const Signature& signature, const Tensors& operands, std::optional<size_t> overwritten,
+                     c10::Device device) const {
   Stack arguments = arguments_around(signature, operands);
-  std::ranges::replace_if(arguments, &c10::IValue::isDevice, c10::IValue(c10::Device(at::kCPU)));
-  if (host_op_.run != nullptr) return host_op_.run(signature, arguments, operands);
+  std::ranges::replace_if(arguments, &c10::IValue::isDevice, c10::IValue(device));
+  if (override_.run != nullptr) return override_.run(signature, arguments, operands);
+  if (!device.is_cpu() && signature.op.starts_with("lazuli::")) {  // Its CPU kernel is ATen's ops, for any device.
+    op_.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &arguments);
+    return flatten_returns(arguments);
+  }
   if (!overwritten) return call_op(op_, std::move(arguments));
   if (!with_out_) return call_op(*in_place_, std::move(arguments));
   arguments.emplace_back(operands[*overwritten]);
   return call_op(*with_out_, std::move(arguments));
 }
 
-Tensors AtenOp::run(const SignaturePtr& signature, Tensors& operands, bool first_is_free) const {
-  if ((signature->draws() && host_op_.run == nullptr) || !is_valid(*signature, operands)) {
-    return run_compiled_op(signature, operands);
+Tensors AtenOp::run(const SignaturePtr& signature, Tensors& operands, const Circumstances& where) const {
+  c10::Device device = where.device;
+  if (!device.is_cpu()) move_tensors_to(device, *signature, operands);
+  if ((signature->draws() && override_.run == nullptr) || (!where.is_screened && !is_valid(*signature, operands)) ||
+      (device.is_cuda() && would_be_less_exact(*signature))) {
+    return run_compiled_op(signature, operands, device);
   }
   if (!takes_any_strides_) order_as_in_eager(*signature, operands);
-  Tensors wide = host_op_.accumulates != nullptr && host_op_.accumulates(*signature) ? widened(operands) : Tensors();
+  Tensors wide = override_.accumulates != nullptr && override_.accumulates(*signature) ? widened(operands) : Tensors();
   std::optional<size_t> overwritten =
-      wide.empty() ? operand_to_overwrite(*signature, operands, first_is_free) : std::nullopt;
+      wide.empty() ? operand_to_overwrite(*signature, operands, where.first_is_free) : std::nullopt;
   try {
-    if (Tensors results = call(*signature, wide.empty() ? operands : wide, overwritten); conform(*signature, results))
-      return results;
+    Tensors results = call(*signature, wide.empty() ? operands : wide, overwritten, device);
+    if (conform(*signature, results, device)) return results;
   } catch (const c10::NotImplementedError&) {
-    return run_compiled_op(signature, operands);  // The kernel lacks the dtype, and finds that before it writes.
+    return run_compiled_op(signature, operands,
+                           device);  // The kernel lacks the dtype, and finds that before it writes.
   } catch (const std::exception& error) {
-    if (overwritten) operands[*overwritten].reset();  // It may have been half written.
-    bool out_of_memory = std::string_view(error.what()).find("can't allocate memory") != std::string_view::npos;
-    TORCH_CHECK_WITH(OutOfMemoryError, !out_of_memory, "the xla device is out of memory. It ran out in ", signature->op,
-                     describe_types(*signature));
-    if (overwritten) throw;
+    bool is_half_written = overwritten && device.is_cpu();  // Another device refuses before its kernel starts.
+    if (is_half_written) operands[*overwritten].reset();
+    TORCH_CHECK_WITH(OutOfMemoryError, !is_out_of_memory(error), "the xla device is out of memory. It ran out in ",
+                     signature->op, describe_types(*signature));
+    if (is_half_written) throw;
   }
-  return run_compiled_op(signature, operands);  // It throws in the lowering's words, if the data is bad.
+  return run_compiled_op(signature, operands, device);  // It throws in the lowering's words, if the data is bad.
 }
 
 void order_as_in_eager(const Signature& signature, Tensors& operands) {

@@ -1,14 +1,12 @@
-// Runs an op that has a lowering with PyTorch's CPU kernel, in place where an operand's memory is free.
+// Runs an op that has a lowering with ATen's kernel, in place where an operand's memory is free.
 #pragma once
 
-#include "graph/aten/aten_call.h"
+#include "graph/interpreter/screening.h"
 
 namespace lazuli::graph {
 
 /// What the interpreter must know of an op for which a plain call of ATen would not match the lowering.
-struct HostOp {
-  /// Whether the data passes the lowering's checks, for an op whose CPU kernels don't make them all.
-  bool (*is_valid)(const Signature& signature, const Stack& arguments) = nullptr;
+struct AtenOverride {
   /// Replaces the call. It gets the operands too, which end with the random keys. No results mean that it declines.
   Tensors (*run)(const Signature& signature, Stack& arguments, const Tensors& operands) = nullptr;
   /// Whether the call sums many updates into one element. The lowering does that in float32 at least.
@@ -16,7 +14,16 @@ struct HostOp {
 };
 
 /// `ops` are separated by spaces, as in "aten::div aten::fmod". Call it only while the library loads. Returns true.
-bool register_host_op(std::string_view ops, HostOp op);
+bool register_override(std::string_view ops, AtenOverride op);
+
+/// Where the interpreter runs an op, and what it knows of the operands.
+struct Circumstances {
+  c10::Device device = at::kCPU;
+  /// The caller has screened them.
+  bool is_screened = false;
+  /// The first may be overwritten, although it is a view.
+  bool first_is_free = false;
+};
 
 class AtenOp {
  public:
@@ -25,20 +32,25 @@ class AtenOp {
   explicit AtenOp(const c10::OperatorHandle& op);
 
   bool is_elementwise() const { return elementwise_; }
-  bool can_validate() const { return host_op_.is_valid != nullptr; }
+  /// Null if it has none.
+  const ScreeningRule* rule() const { return rule_; }
+  /// These two are for the host, and read the data.
+  bool can_validate() const { return rule_ != nullptr && !rule_->is_redundant_on_the_host; }
   bool is_valid(const Signature& signature, const Tensors& operands) const;
   /// Where ATen cannot give the result, or finds an error, the op is compiled by itself. If it throws, each
-  /// operand still has its value, or is undefined. The first may be overwritten if it is exclusive, or `first_is_free`.
-  Tensors run(const SignaturePtr& signature, Tensors& operands, bool first_is_free = false) const;
+  /// operand still has its value, or is undefined. One that is exclusive may be overwritten.
+  Tensors run(const SignaturePtr& signature, Tensors& operands, const Circumstances& where) const;
 
  private:
   std::optional<size_t> operand_to_overwrite(const Signature& signature, const Tensors& operands,
                                              bool first_is_free) const;
-  Tensors call(const Signature& signature, const Tensors& operands, std::optional<size_t> overwritten) const;
+  Tensors call(const Signature& signature, const Tensors& operands, std::optional<size_t> overwritten,
+               c10::Device device) const;
 
   c10::OperatorHandle op_;
   std::optional<c10::OperatorHandle> in_place_, with_out_;
-  HostOp host_op_;
+  AtenOverride override_;
+  const ScreeningRule* rule_;
   bool elementwise_, takes_any_strides_;
 };
 

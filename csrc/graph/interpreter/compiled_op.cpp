@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "graph/aten/host_array.h"
+#include "graph/aten/aten_array.h"
 #include "graph/aten/memo.h"
 #include "graph/emit/module.h"
 
@@ -13,18 +13,21 @@ class CompiledOp {
  public:
   explicit CompiledOp(SignaturePtr signature) : signature_(std::move(signature)), module_(emit(signature_)) {}
 
-  Tensors operator()(const Tensors& operands) const {
+  Tensors operator()(const Tensors& operands, c10::Device device) const {
     std::vector<runtime::BufferPtr> buffers;
     for (size_t i = 0; i < operands.size(); ++i) {
       const Type& type = signature_->operands[i].type;
-      buffers.push_back(runtime::upload(type, operands[i].to(scalar_type_of(type.dtype)).contiguous().data_ptr()));
+      at::Tensor dense = operands[i].to(scalar_type_of(type.dtype)).contiguous();
+      buffers.push_back(dense.is_cpu() ? runtime::upload(type, dense.data_ptr())
+                                       : runtime::adopt(type, {std::make_shared<at::Tensor>(dense), dense.data_ptr()},
+                                                        {}, dense.device()));
     }
     buffers = executable_.execute(executable_.prepare(std::move(buffers)), {});
     for (const Failure& failure : module_.interface.failed_checks(*buffers[module_.interface.checks_position]))
       std::rethrow_exception(failure.error);
     auto next = buffers.begin();
     return hlo::map_vector(signature_->results, [&](const auto& result) {
-      return result ? HostArray(std::move(*next++)).tensor() : at::Tensor();
+      return result ? AtenArray(std::move(*next++), device).tensor() : at::Tensor();
     });
   }
 
@@ -77,17 +80,19 @@ std::shared_ptr<const CompiledOp> compiled_for_chunks(const Signature& signature
 }
 
 // Element n of a draw is the first of one whose key is n increments greater. So one program serves every shape.
-Tensors draw_in_chunks(const Signature& signature, Tensors operands) {
+Tensors draw_in_chunks(const Signature& signature, Tensors operands, c10::Device device) {
   constexpr int64_t kShortChunk = 1 << 10;
   constexpr int64_t kLongChunk = 1 << 16;
+  constexpr int64_t kDeviceChunk = 1 << 22;  // There a launch takes longer than the draws of a long chunk.
   const Type& type = signature.results[0]->type;
   int64_t length = type.numel() <= 4 * kShortChunk ? kShortChunk : kLongChunk;
+  if (!device.is_cpu() && type.numel() > 4 * kLongChunk) length = kDeviceChunk;
   std::shared_ptr<const CompiledOp> op = compiled_for_chunks(signature, length);
   for (at::Tensor& operand : operands) {
     if (operand.dim() > 0) operand = operand.expand(type.shape).reshape(-1);
   }
-  Tensors results =
-      hlo::map_vector(signature.results, [](const auto& each) { return allocate(Geometry::contiguous(each->type)); });
+  Tensors results = hlo::map_vector(
+      signature.results, [&](const auto& each) { return allocate(Geometry::contiguous(each->type), device); });
   for (int64_t first = 0; first < type.numel(); first += length) {
     int64_t count = std::min(length, type.numel() - first);
     Tensors chunk = operands;
@@ -99,7 +104,7 @@ Tensors draw_in_chunks(const Signature& signature, Tensors operands) {
         chunk[i].narrow(0, 0, count).copy_(operands[i].narrow(0, first, count));
       }
     }
-    Tensors drawn = (*op)(chunk);
+    Tensors drawn = (*op)(chunk, device);
     for (size_t i = 0; i < drawn.size(); ++i)
       results[i].view(-1).narrow(0, first, count).copy_(drawn[i].narrow(0, 0, count));
   }
@@ -108,11 +113,12 @@ Tensors draw_in_chunks(const Signature& signature, Tensors operands) {
 
 }  // namespace
 
-Tensors run_compiled_op(const SignaturePtr& signature, const Tensors& operands) {
-  if (signature->draws() && lowering::draws_elementwise(signature->op)) return draw_in_chunks(*signature, operands);
+Tensors run_compiled_op(const SignaturePtr& signature, const Tensors& operands, c10::Device device) {
+  if (signature->draws() && lowering::draws_elementwise(signature->op))
+    return draw_in_chunks(*signature, operands, device);
   Key key;
   key.add(static_cast<int64_t>(signature->id));
-  return (*compiled(key, [&] { return signature; }))(operands);
+  return (*compiled(key, [&] { return signature; }))(operands, device);
 }
 
 bool can_compile(const Signature& signature) {

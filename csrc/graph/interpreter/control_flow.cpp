@@ -2,12 +2,13 @@
 
 #include <ATen/ops/scalar_tensor.h>
 
-#include "graph/aten/host_array.h"
+#include "graph/aten/aten_array.h"
 
 namespace lazuli::graph {
 
-Tensors run_control_flow(const Signature& signature, Tensors operands,
-                         const std::function<Tensors(const Graph&, Tensors)>& run) {
+Tensors run_control_flow(const Signature& signature, Tensors operands, c10::Device device,
+                         const std::function<Tensors(const Graph&, Tensors)>& run,
+                         const std::function<bool(const at::Tensor&)>& goes_on) {
   const ControlFlow& flow = *signature.get<ControlFlow>();
   auto take = [&](size_t count) {
     return Tensors(std::make_move_iterator(operands.begin()),
@@ -29,13 +30,13 @@ Tensors run_control_flow(const Signature& signature, Tensors operands,
   if (flow.kind == ControlFlow::Kind::While) {
     Tensors carry = take(signature.visible_operands);
     int64_t count = 0;
-    for (; iterate(0, carry, count)[0].is_nonzero(); ++count) carry = iterate(1, std::move(carry), count);
-    carry.push_back(at::scalar_tensor(count, at::kLong));
+    for (; goes_on(iterate(0, carry, count)[0]); ++count) carry = iterate(1, std::move(carry), count);
+    carry.push_back(at::scalar_tensor(count, at::TensorOptions(device).dtype(at::kLong)));
     return carry;
   }
   Tensors carry = take(flow.carried);
   Tensors stacked = hlo::map_vector(std::span(signature.results).subspan(flow.carried),
-                                    [](const auto& result) { return allocate(*result); });
+                                    [&](const auto& result) { return allocate(*result, device); });
   for (int64_t i = 0; i < flow.length; ++i) {
     int64_t index = flow.reverse ? flow.length - 1 - i : i;
     for (size_t k = flow.carried; k < signature.visible_operands; ++k) carry.push_back(operands[k].select(0, index));

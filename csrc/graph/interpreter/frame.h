@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <map>
 
-#include "graph/aten/host_array.h"
+#include "graph/aten/aten_array.h"
 #include "graph/ir/updates.h"
 
 namespace lazuli::graph {
@@ -12,7 +12,7 @@ namespace lazuli::graph {
 /// The values of one graph or body. Each is handed to its last user, so that it is freed or reused there.
 class Frame {
  public:
-  Frame(const Graph& graph, HostArrays inputs)
+  Frame(const Graph& graph, AtenArrays inputs)
       : updates(graph), first_result_(std::ssize(inputs)), values_(std::move(inputs)) {
     values_.resize(first_result_ + graph.result_count);
     uses_.resize(values_.size());
@@ -21,12 +21,12 @@ class Frame {
     }
   }
 
-  HostArrays take(std::span<const int> ids) {
-    HostArrays taken;
+  AtenArrays take(std::span<const int> ids) {
+    AtenArrays taken;
     taken.reserve(ids.size());
     for (int id : ids) {
-      HostArray& value = values_[index(id)];
-      taken.push_back(--uses_[index(id)] == 0 ? std::move(value) : HostArray(value));
+      AtenArray& value = values_[index(id)];
+      taken.push_back(--uses_[index(id)] == 0 ? std::move(value) : AtenArray(value));
     }
     return taken;
   }
@@ -36,14 +36,14 @@ class Frame {
     return std::span(uses_).subspan(index(instruction.first_result));
   }
 
-  void store(const Graph::Instruction& instruction, HostArrays results) {
+  void store(const Graph::Instruction& instruction, AtenArrays results) {
     for (size_t i = 0, at = index(instruction.first_result); i < results.size(); ++i, ++at) {
       if (uses_[at] > 0) values_[at] = std::move(results[i]);
     }
   }
 
   /// The value, if it has one use left.
-  HostArray* last_use_of(int id) { return uses_[index(id)] == 1 ? &values_[index(id)] : nullptr; }
+  AtenArray* last_use_of(int id) { return uses_[index(id)] == 1 ? &values_[index(id)] : nullptr; }
 
   LaterUpdates updates;
 
@@ -51,7 +51,7 @@ class Frame {
   size_t index(int id) const { return id < 0 ? ~id : first_result_ + id; }
 
   int64_t first_result_;
-  HostArrays values_;
+  AtenArrays values_;
   std::vector<int> uses_;
 };
 
@@ -66,10 +66,10 @@ class Failures {
   }
 
   /// If the instruction has writes that are stopped, its results: their old values, and no others.
-  std::optional<HostArrays> skip(size_t instruction, const HostArrays& operands) const {
+  std::optional<AtenArrays> skip(size_t instruction, const AtenArrays& operands) const {
     auto failed = first_.find(graph_.instructions[instruction].thread);
     if (failed == first_.end()) return std::nullopt;
-    std::optional<HostArrays> results;
+    std::optional<AtenArrays> results;
     auto keep_old = [&](const Graph::Guard& write) {
       if (!results) results.emplace(graph_.instructions[instruction].signature->results.size());
       if (write.operand < std::ssize(operands)) (*results)[write.result] = operands[write.operand];
@@ -94,10 +94,10 @@ class Failures {
 
 /// A replayed step has failed, and these are its results: what it had written until then.
 struct Interrupted : std::exception {
-  Interrupted(std::exception_ptr error, HostArrays results) : error(std::move(error)), results(std::move(results)) {}
+  Interrupted(std::exception_ptr error, AtenArrays results) : error(std::move(error)), results(std::move(results)) {}
 
   std::exception_ptr error;
-  HostArrays results;
+  AtenArrays results;
 };
 
 }  // namespace lazuli::graph

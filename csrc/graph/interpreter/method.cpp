@@ -7,7 +7,7 @@
 
 namespace lazuli::graph {
 
-Offer::Offer(const Kernel& kernel, const Signature& signature, const HostArrays& operands) : kernel_(&kernel) {
+Offer::Offer(const Kernel& kernel, const Signature& signature, const AtenArrays& operands) : kernel_(&kernel) {
   for (size_t i = 0; i < signature.visible_operands; ++i)
     offered_.push_back({signature.operands[i].type, operands[i].strides()});
   replacement_ = kernel.accept(signature, offered_);
@@ -17,7 +17,7 @@ Offer::Offer(const Kernel& kernel, const Signature& signature, const HostArrays&
   }
 }
 
-bool Offer::is_for(const Kernel& kernel, const HostArrays& operands) const {
+bool Offer::is_for(const Kernel& kernel, const AtenArrays& operands) const {
   if (&kernel != kernel_) return false;
   for (size_t i = 0; i < summaries_.size(); ++i) {
     if (summaries_[i].row_major ? !operands[i].is_row_major() : !operands[i].has_strides(offered_[i])) return false;
@@ -25,23 +25,23 @@ bool Offer::is_for(const Kernel& kernel, const HostArrays& operands) const {
   return true;
 }
 
-HostArrays Offer::run(const Signature& signature, const HostArrays& operands) const {
+AtenArrays Offer::run(const Signature& signature, const AtenArrays& operands) const {
   const Replacement& replacement = *replacement_;
-  HostArrays results(replacement.results.size());
+  AtenArrays results(replacement.results.size());
   // A result may outlive this offer, so unless it has the signature's geometry, it is a tensor.
   auto lasting = [&](size_t result, const Geometry& geometry) {
     const std::optional<Geometry>& eager = signature.results[result];
-    return eager == geometry ? HostArray::uninitialised(*eager) : allocate(geometry);
+    return eager == geometry ? AtenArray::uninitialised(*eager) : allocate(geometry);
   };
-  HostArrays copies;
+  AtenArrays copies;
   c10::SmallVector<void*, 16> addresses;
   auto overwrite = replacement.overwrites.begin();
   for (size_t i = 0; i < summaries_.size(); ++i) {
-    const HostArray& operand = operands[i];
+    const AtenArray& operand = operands[i];
     const Geometry& wanted = replacement.operands[i];
     bool fits = summaries_[i].keeps_strides && operand.dtype() == summaries_[i].wanted;
     if (overwrite != replacement.overwrites.end() && overwrite->second == i) {
-      HostArray& result = results[(overwrite++)->first];
+      AtenArray& result = results[(overwrite++)->first];
       result = fits && operand.is_exclusive() ? operand : operand.copy(wanted).tensor();
       addresses.push_back(result.data());
     } else {
@@ -73,15 +73,22 @@ Method::Method(SignaturePtr given, std::shared_ptr<const Settings> settings)
       composite(is_composite(*settings, *signature)),
       settings_(std::move(settings)),
       has_user_kernel_(std::ranges::count(settings_->kernels, signature->composite, &UserKernel::composite) != 0) {
+  if (runtime::target().is_accelerator) {
+    if (has_user_kernel(*settings_, *signature))
+      needs_xla = "it has a kernel";
+    else
+      kernels.clear();  // ATen has its own for what ours do there.
+  }
   if (composite || !kernels.empty()) types = describe_types(*signature);
   if (signature->get<const lowering::Lowering*>() != nullptr && signature->aten) {
     aten = &AtenOp::of(*signature);
+    takes_indices = graph::takes_indices(*signature);
     const Kernel* own = interpreter_kernel_for(*settings_, *signature);
     if (own != nullptr && own->accept(*signature, signature->operands)) interpreter_kernel = own;
     // The backend's other ops have a CPU kernel.
     if (signature->op.starts_with("lazuli::") && !signature->aten->op->hasKernelForDispatchKey(c10::DispatchKey::CPU)) {
       communicates = signature->op != "lazuli::custom_call";
-      needs_xla = communicates ? "it has a collective" : "it has a custom call";
+      if (!communicates) needs_xla = "it has a custom call";
     }
   }
   if (signature->get<Resharding>() != nullptr) needs_xla = "it has a sharding";
@@ -90,12 +97,19 @@ Method::Method(SignaturePtr given, std::shared_ptr<const Settings> settings)
   if (std::ranges::any_of(kernels, &Kernel::needs_xla)) needs_xla = "it has a custom call, or a kernel that emits";
   for (const GraphPtr& body : signature->bodies()) {
     for (const Graph::Instruction& instruction : body->instructions) {
-      if (needs_xla.empty()) needs_xla = of(instruction.signature, settings_)->needs_xla;
+      std::shared_ptr<const Method> inner = of(instruction.signature, settings_);
+      if (needs_xla.empty()) needs_xla = inner->needs_xla;
+      communicates = communicates || inner->communicates;
     }
   }
 }
 
-const Offer* Method::ask(const Kernel& kernel, const HostArrays& operands) const {
+const std::vector<bool>& Method::checked_operands() const {
+  if (checked_operands_.empty()) checked_operands_ = graph::checked_operands(*signature);
+  return checked_operands_;
+}
+
+const Offer* Method::ask(const Kernel& kernel, const AtenArrays& operands) const {
   auto offer = std::ranges::find_if(offers_, [&](const Offer& each) { return each.is_for(kernel, operands); });
   if (offer == offers_.end()) {
     constexpr size_t kMostOffers = 16;  // The gaps between an operand's elements may differ in every call.
@@ -106,13 +120,13 @@ const Offer* Method::ask(const Kernel& kernel, const HostArrays& operands) const
   return offer->accepted() ? &*offer : nullptr;
 }
 
-void Method::reorder_as_in_eager(HostArrays& operands) const {
+void Method::reorder_as_in_eager(AtenArrays& operands) const {
   Tensors tensors = tensors_of(std::move(operands));
   order_as_in_eager(*signature, tensors);
   operands = arrays_of(std::move(tensors));
 }
 
-const Offer* Method::find_kernel(HostArrays& operands) const {
+const Offer* Method::find_kernel(AtenArrays& operands) const {
   if (has_user_kernel_) reorder_as_in_eager(operands);
   for (const Kernel* kernel : kernels) {
     if (const Offer* offer = ask(*kernel, operands)) return offer;
@@ -120,7 +134,7 @@ const Offer* Method::find_kernel(HostArrays& operands) const {
   return nullptr;
 }
 
-const Offer* Method::find_definition(HostArrays& operands) const {
+const Offer* Method::find_definition(AtenArrays& operands) const {
   if (interpreter_kernel != nullptr) return ask(*interpreter_kernel, operands);
   const auto* fallback = signature->get<KernelPtr>();
   if (fallback == nullptr) return nullptr;

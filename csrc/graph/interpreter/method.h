@@ -4,7 +4,7 @@
 
 #include <list>
 
-#include "graph/aten/host_array.h"
+#include "graph/aten/aten_array.h"
 #include "graph/interpreter/aten_op.h"
 #include "graph/ir/kernel.h"
 
@@ -13,12 +13,12 @@ namespace lazuli::graph {
 /// A kernel's answer to operands that have certain strides.
 class Offer {
  public:
-  Offer(const Kernel& kernel, const Signature& signature, const HostArrays& operands);
+  Offer(const Kernel& kernel, const Signature& signature, const AtenArrays& operands);
 
-  bool is_for(const Kernel& kernel, const HostArrays& operands) const;
+  bool is_for(const Kernel& kernel, const AtenArrays& operands) const;
   bool accepted() const { return replacement_.has_value(); }
   /// Overwrites an operand only if that is exclusive, and releases none.
-  HostArrays run(const Signature& signature, const HostArrays& operands) const;
+  AtenArrays run(const Signature& signature, const AtenArrays& operands) const;
 
  private:
   /// What each call would otherwise have to read an operand's geometries for.
@@ -40,9 +40,12 @@ class Method {
   Method(SignaturePtr signature, std::shared_ptr<const Settings> settings);
 
   /// The first kernel that accepts these operands, or null. It may reorder them.
-  const Offer* find_kernel(HostArrays& operands) const;
+  const Offer* find_kernel(AtenArrays& operands) const;
   /// The same for a kernel that stands for the definition: a fallback to the CPU, or the interpreter's own.
-  const Offer* find_definition(HostArrays& operands) const;
+  const Offer* find_definition(AtenArrays& operands) const;
+
+  /// For each operand, whether the lowering's checks depend on it.
+  const std::vector<bool>& checked_operands() const;
 
   SignaturePtr signature;  // Replacements refer to it.
   std::vector<const Kernel*> kernels;
@@ -55,15 +58,17 @@ class Method {
   const AtenOp* aten = nullptr;
   /// Why a graph that has this signature must be compiled; empty if it need not be.
   std::string_view needs_xla;
-  bool communicates = false;  // It is a collective.
+  bool communicates = false;  // It is a collective, or has one.
+  bool takes_indices = false;
 
  private:
-  const Offer* ask(const Kernel& kernel, const HostArrays& operands) const;
-  void reorder_as_in_eager(HostArrays& operands) const;
+  const Offer* ask(const Kernel& kernel, const AtenArrays& operands) const;
+  void reorder_as_in_eager(AtenArrays& operands) const;
 
   std::shared_ptr<const Settings> settings_;  // Owns the users' kernels.
   bool has_user_kernel_;
   mutable std::list<Offer> offers_;
+  mutable std::vector<bool> checked_operands_;
 };
 
 }  // namespace lazuli::graph

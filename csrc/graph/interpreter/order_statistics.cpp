@@ -52,6 +52,17 @@ void select_in_rows(const Tensor& rows, int64_t first, int64_t end, bool descend
   });
 }
 
+Tensor select_on_host(const Tensor& rows, int64_t first, int64_t end, bool descending) {
+  hlo::Ints sizes = rows.sizes().vec();
+  sizes.back() = end - first;
+  Tensor indices = at::empty(sizes, at::kLong);
+  auto* in_rows = rows.dtype() == at::kLong    ? select_in_rows<int64_t>
+                  : rows.dtype() == at::kFloat ? select_in_rows<float>
+                                               : select_in_rows<double>;
+  in_rows(rows, first, end, descending, indices);
+  return indices;
+}
+
 // `first` is 0 or `end - 1`.
 Tensors select(const Signature& signature, const Tensor& given, int64_t dim, int64_t first, int64_t end,
                bool descending) {
@@ -59,13 +70,8 @@ Tensors select(const Signature& signature, const Tensor& given, int64_t dim, int
   if (x.scalar_type() == at::kUInt64) return {};
   at::ScalarType wide = !x.is_floating_point() ? at::kLong : x.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
   Tensor rows = x.to(wide).contiguous();
-  hlo::Ints sizes = rows.sizes().vec();
-  sizes.back() = end - first;
-  Tensor indices = at::empty(sizes, at::kLong);
-  auto* in_rows = wide == at::kLong    ? select_in_rows<int64_t>
-                  : wide == at::kFloat ? select_in_rows<float>
-                                       : select_in_rows<double>;
-  in_rows(rows, first, end, descending, indices);
+  Tensor indices = rows.is_cpu() ? select_on_host(rows, first, end, descending)
+                                 : std::get<1>(at::sort(rows, true, -1, descending)).slice(-1, first, end);
   auto restore = [&](const Tensor& y) { return y.movedim(-1, dim).reshape(signature.results[0]->type.shape); };
   return {restore(rows.gather(-1, indices).to(x.scalar_type())), restore(indices)};
 }
@@ -93,7 +99,7 @@ Tensors median(const Signature& signature, Stack& a, const Tensors& /*operands*/
 Tensors mode(const Signature& signature, Stack& a, const Tensors& /*operands*/) {
   Tensor x = a[0].toTensor();
   int64_t dim = a[1].toInt();
-  if (x.isnan().any().item<bool>()) return {};
+  if (!x.is_cpu() || x.isnan().any().item<bool>()) return {};
   Tensors results = call_op(*signature.aten->op, std::move(a));
   if (x.dim() == 0) return results;
   Tensor rows = x.movedim(dim, -1);
@@ -104,9 +110,9 @@ Tensors mode(const Signature& signature, Stack& a, const Tensors& /*operands*/) 
 }
 
 [[maybe_unused]] const bool kOrderStatistics =
-    register_host_op("aten::topk", {.run = topk}) && register_host_op("aten::kthvalue", {.run = kthvalue}) &&
-    register_host_op("aten::sort", {.run = sort}) && register_host_op("aten::mode", {.run = mode}) &&
-    register_host_op("aten::median aten::nanmedian", {.run = median});
+    register_override("aten::topk", {.run = topk}) && register_override("aten::kthvalue", {.run = kthvalue}) &&
+    register_override("aten::sort", {.run = sort}) && register_override("aten::mode", {.run = mode}) &&
+    register_override("aten::median aten::nanmedian", {.run = median});
 
 }  // namespace
 }  // namespace lazuli::graph

@@ -6,7 +6,8 @@ namespace lazuli::graph {
 namespace {
 
 at::Tensor over_same_memory(const at::Tensor& owner, const View& view, c10::IntArrayRef strides, int64_t offset) {
-  at::Tensor tensor = recycled_tensor(owner.storage(), c10::DispatchKey::CPU, scalar_type_of(view.type.dtype));
+  at::Tensor tensor =
+      recycled_tensor(owner.storage(), dispatch_key_of(owner.device()), scalar_type_of(view.type.dtype));
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(view.type.shape, strides, offset);
   tensor._set_conj(view.conjugated);
   tensor._set_neg(view.negated);
@@ -61,20 +62,20 @@ at::Tensor try_view(const at::Tensor& storage, const Geometry& layout, const Vie
 
 // Replaces `storage` by a copy in its own layout, which any view can express.
 at::Tensor view_of_copy(const Signature& signature, at::Tensor& storage, int64_t offset) {
-  storage = allocate(signature.operands[0]).copy_(storage);
+  storage = allocate(signature.operands[0], storage.device()).copy_(storage);
   return over_same_memory(storage, *signature.get<View>(), signature.get<View>()->strides, offset);
 }
+
+}  // namespace
 
 bool is_same_view(const at::Tensor& view, const at::Tensor& other) {
   return view.defined() && view.const_data_ptr() == other.const_data_ptr() && has_strides(other, view.strides()) &&
          !view.is_conj() && !view.is_neg();
 }
 
-}  // namespace
-
-HostArray read_view(const Signature& signature, HostArray array, int64_t offset) {
+AtenArray read_view(const Signature& signature, AtenArray array, int64_t offset) {
   if (array.has_strides(signature.operands[0])) {
-    if (std::optional<HostArray> view = array.try_view(*signature.get<View>(), offset)) return std::move(*view);
+    if (std::optional<AtenArray> view = array.try_view(*signature.get<View>(), offset)) return std::move(*view);
   }
   at::Tensor storage = std::move(array).tensor();
   at::Tensor view = try_view(storage, signature.operands[0], *signature.get<View>(), offset);

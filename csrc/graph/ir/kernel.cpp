@@ -94,6 +94,10 @@ std::vector<const Kernel*> kernels_for(const Settings& settings, const Signature
   return found;
 }
 
+bool has_user_kernel(const Settings& settings, const Signature& signature) {
+  return !user_kernels(settings, signature, runtime::device_type()).empty();
+}
+
 bool calls_out(const Settings& settings, const Signature& signature) {
   if (signature.get<KernelPtr>() != nullptr) return true;
   if (!std::ranges::all_of(user_kernels(settings, signature, "CPU"), &Kernel::needs_xla)) return true;

@@ -60,6 +60,8 @@ bool is_composite(const Settings& settings, const Signature& signature);
 /// The kernels to try for this signature on the current platform: the users', newest first, then the built-in one.
 std::vector<const Kernel*> kernels_for(const Settings& settings, const Signature& signature,
                                        const Signature* producer = nullptr);
+/// Whether one of those is a user's.
+bool has_user_kernel(const Settings& settings, const Signature& signature);
 /// Whether it or one of its bodies may call a fallback, or a function of the user's.
 bool calls_out(const Settings& settings, const Signature& signature);
 /// Null for an op that checks its data, and while kernels are verified, so that ATen alone computes their references.

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <cstring>
 #include <map>
+#include <ranges>
 #include <set>
 
 #include "runtime/cpu/block_cache.h"
@@ -69,6 +70,7 @@ std::shared_ptr<Buffer> put(const Type& type, const Sharding* sharding, const py
     padded[without_padding({given.shape(), given.shape() + given.ndim()})] = given;
     shards[i] = padded;
   }
+  make_room_for_xla(shard.bytes());
   // Only a forced copy is complete on return, and is memory that XLA owns and can update in place.
   py::object array =
       c.xla.attr("batched_device_put")(c.abstract_value(actual->padded_type(type)), c.array_sharding(sharding), shards,
@@ -78,25 +80,33 @@ std::shared_ptr<Buffer> put(const Type& type, const Sharding* sharding, const py
                                   actual);
 }
 
+BufferPtr over(py::object array, const Type& type, bool channels_last) {
+  auto buffer = std::make_shared<Buffer>(std::move(array), type, Place::OneDevice);
+  if (channels_last) buffer->set_channels_last();
+  return buffer;
+}
+
 BufferPtr put_on_one_device(const Type& type, const py::array& value, bool channels_last = false) {
   if (!channels_last) return put(type, nullptr, py::list(py::make_tuple(value)));
   hlo::Ints order = hlo::channels_last_order(type.rank());
   py::array permuted = py::array::ensure(value.attr("transpose")(order), py::array::c_style);
-  auto buffer = put({type.dtype, hlo::pick(type.shape, order)}, nullptr, py::list(py::make_tuple(permuted)));
-  buffer->type = type;
-  buffer->channels_last = true;
-  return buffer;
+  BufferPtr stored = put({type.dtype, hlo::pick(type.shape, order)}, nullptr, py::list(py::make_tuple(permuted)));
+  return over(py::reinterpret_borrow<py::object>(stored->array->get()), type, true);
 }
-
-bool has_host_memory() { return device_type() == "CPU" || (has_aten_device() && target().has_xla_cpu_compiler); }
 
 // What the nth local device holds, with its padding. It may be the buffer's own memory.
 py::array fetch(const Buffer& buffer, size_t n) {
-  if (buffer.place == Place::Host) return view_of(buffer.memory.get(), buffer.type, buffer.strides);
-  py::handle held = buffer.array->get();
-  auto array = py::reinterpret_borrow<py::object>(held);
   Type type = buffer.sharding->shard_type(buffer.type);
   if (type.numel() == 0) return view_of(nullptr, type);
+  // jaxlib keeps what it has downloaded, which ATen may have overwritten since.
+  if (std::optional<c10::Device> device = device_of(buffer)) {
+    if (device->is_cpu()) return view_of(lend(buffer), type, buffer.strides);
+    py::array copy(py::dtype(std::string(numpy_name(type.dtype))), type.shape);
+    download_through_aten(buffer, copy.mutable_data());
+    return copy;
+  }
+  py::handle held = buffer.array->get();
+  auto array = py::reinterpret_borrow<py::object>(held);
   if (buffer.place == Place::AllDevices) array = held.attr("_arrays")[py::int_(n)];
   if (has_host_memory()) return view_of(PyLong_AsVoidPtr(array.attr("unsafe_buffer_pointer")().ptr()), type);
   py::object fetched = array.attr("_single_device_array_to_np_array_did_copy")()[py::int_(0)];
@@ -155,11 +165,12 @@ Buffer::Buffer(py::object array, Type type, Place place, const Sharding* shardin
   start_counting();
 }
 
-Buffer::Buffer(Type type, std::shared_ptr<void> memory, hlo::Ints strides)
+Buffer::Buffer(Type type, std::shared_ptr<void> memory, hlo::Ints strides, c10::Device device)
     : memory(std::move(memory)),
+      device(device),
       strides(std::move(strides)),
       type(std::move(type)),
-      place(Place::Host),
+      place(Place::Aten),
       sharding(Sharding::unmarked()) {
   start_counting();
 }
@@ -171,8 +182,15 @@ void Buffer::start_counting() {
 
 void Buffer::stop_counting() const { bytes_used -= std::exchange(counted_, 0); }
 
+void Buffer::set_channels_last() {
+  channels_last = true;
+  strides.resize(type.rank());
+  for (int64_t stride = 1; int64_t dim : hlo::channels_last_order(type.rank()) | std::views::reverse)
+    strides[dim] = std::exchange(stride, stride * type.shape[dim]);
+}
+
 const Sharding* sharding_of(const Buffer& buffer) { return buffer.sharding; }
-bool is_staged(const Buffer& buffer) { return buffer.place == Place::Host; }
+bool is_staged(const Buffer& buffer) { return buffer.place == Place::Aten; }
 
 bool is_addressable(const Buffer& buffer) {
   if (!buffer.sharding->is_split()) return true;
@@ -193,19 +211,15 @@ BufferPtr upload(const Type& type, const void* data) {
   return adopt(type, {copy, copy->data()});
 }
 
-BufferPtr adopt(Type type, std::shared_ptr<void> data, hlo::Ints strides) {
-  return make_recycled<Buffer>(std::move(type), std::move(data), std::move(strides));
+py::object upload_to_one_device(const Type& type, const void* data) {
+  return py::reinterpret_borrow<py::object>(put_on_one_device(type, view_of(data, type))->array->get());
+}
+
+BufferPtr adopt(Type type, std::shared_ptr<void> data, hlo::Ints strides, c10::Device device) {
+  return make_recycled<Buffer>(std::move(type), std::move(data), std::move(strides), device);
 }
 
 const Type& type_of(const Buffer& buffer) { return buffer.type; }
-const hlo::Ints& strides_of(const Buffer& buffer) { return buffer.strides; }
-
-void* host_address(const Buffer& buffer) {
-  if (buffer.address != nullptr || buffer.place != Place::OneDevice || buffer.type.numel() == 0 || !has_host_memory())
-    return buffer.address;
-  wait(buffer);
-  return buffer.address = with_python("read a tensor", [&] { return const_cast<void*>(fetch(buffer, 0).data()); });
-}
 
 BufferPtr place(const BufferPtr& buffer, const Sharding* sharding) {
   if (!partitioned()) return is_staged(*buffer) ? on_one_device(buffer) : buffer;
@@ -225,8 +239,12 @@ bool is_channels_last(const Buffer& buffer) { return buffer.channels_last; }
 BufferPtr on_one_device(const BufferPtr& buffer, bool channels_last) {
   if (buffer->place == Place::OneDevice && buffer->channels_last == channels_last) return buffer;
   wait(*buffer);
-  return with_python("upload a tensor",
-                     [&] { return put_on_one_device(buffer->type, fetch_whole(*buffer), channels_last); });
+  return with_python("upload a tensor", [&] {
+    if (std::optional<c10::Device> device = device_of(*buffer);
+        device && device_type() != "CPU" && (!device->is_cpu() || has_host_memory()))
+      return over(copy_through_aten(*buffer, channels_last), buffer->type, channels_last);
+    return put_on_one_device(buffer->type, fetch_whole(*buffer), channels_last);
+  });
 }
 
 BufferPtr upload_shards(const Type& type, const Sharding* sharding, std::span<const void* const> data) {
@@ -258,7 +276,6 @@ void download(const Buffer& buffer, void* data) {
 }
 
 void read_on_host(const Buffer& buffer, const std::function<void(const void*)>& reader) {
-  if (const void* data = buffer.address) return reader(data);
   wait(buffer);
   with_python("download a tensor", [&] {
     py::array dense = fetch_whole(buffer);
@@ -289,7 +306,9 @@ MemoryInfo memory_info() {
     auto bytes = [&](const char* name) { return statistics[name].cast<int64_t>(); };
     int64_t peak = bytes("peak_bytes_in_use");
     if (peak <= device_peak_at_reset) peak = std::max(peak_bytes_used.load(), bytes("bytes_in_use"));
-    return {bytes("bytes_in_use"), peak, bytes("bytes_limit")};
+    // XLA does not know of the buffers that ATen has made.
+    return {std::max(bytes("bytes_in_use"), bytes_used.load()), std::max(peak, peak_bytes_used.load()),
+            bytes("bytes_limit")};
   });
 }
 

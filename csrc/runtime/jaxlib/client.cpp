@@ -181,13 +181,8 @@ void start() {
 }
 
 bool started() { return the_config != nullptr; }
+const ClientConfig& fixed_config() { return *the_config; }
 bool has_64_bit_types() { return !started() || the_config.load()->has_64_bit_types; }
-
-bool has_aten_device() {
-  const ClientConfig& config = *the_config;
-  if (config.platform == "CPU" || config.aten_device == "cpu") return true;
-  return config.aten_device == "auto" && config.has_64_bit_types && target().has_xla_cpu_compiler;
-}
 
 hlo::Target target() {
   std::string platform = device_type();

@@ -7,6 +7,7 @@
 #include <atomic>
 
 #include "config/callbacks.h"
+#include "runtime/aten_device.h"
 #include "runtime/executable.h"
 #include "runtime/python_object.h"
 
@@ -31,6 +32,9 @@ auto with_python(const char* doing, Function function) {
     fail(doing, error);
   }
 }
+
+/// It needs the start.
+const ClientConfig& fixed_config();
 
 // The rest needs the GIL.
 
@@ -64,31 +68,44 @@ CompileOptions compile_options(const Client& c, const hlo::Module& module, const
 
 class Buffer {
  public:
-  enum class Place : uint8_t { Host, OneDevice, AllDevices };
+  enum class Place : uint8_t { Aten, OneDevice, AllDevices };
 
   Buffer(py::object array, hlo::Type type, Place place, const hlo::Sharding* sharding = hlo::Sharding::unmarked());
-  Buffer(hlo::Type type, std::shared_ptr<void> memory, hlo::Ints strides);
+  Buffer(hlo::Type type, std::shared_ptr<void> memory, hlo::Ints strides, c10::Device device);
   ~Buffer() { stop_counting(); }
   Buffer(Buffer&&) = delete;
 
   /// Takes the bytes off the memory statistics, once the buffer is donated or freed.
   void stop_counting() const;
+  /// Says that `array` has the dimensions of `type` in that order.
+  void set_channels_last();
 
   std::optional<PythonObject> array;  // jaxlib's, on a device.
-  std::shared_ptr<void> memory;       // On the host.
-  hlo::Ints strides;                  // Of `memory`; none if it is row-major.
-  /// Of the elements, once they are known to be ready in the host's memory.
+  std::shared_ptr<void> memory;       // PyTorch's, on `device`.
+  c10::Device device = c10::kCPU;
+  hlo::Ints strides;  // None if it is row-major.
+  /// Of the elements, if PyTorch can use them at any time.
   mutable std::atomic<void*> address = memory.get();
+  mutable std::shared_ptr<struct Loan> loan;  // Guarded by the GIL.
   hlo::Type type;
   Place place;
   const hlo::Sharding* sharding;
-  bool channels_last = false;  // Then `array` has its dimensions in that order.
+  bool channels_last = false;
 
  private:
   void start_counting();
 
   mutable int64_t counted_ = 0;
 };
+
+/// jaxlib's array, even if programs are partitioned.
+py::object upload_to_one_device(const hlo::Type& type, const void* data);
+
+/// Whether the ATen device is the CPU.
+bool has_host_memory();
+/// These two are for a buffer that PyTorch can address. The first returns jaxlib's array, in memory of XLA's own.
+py::object copy_through_aten(const Buffer& buffer, bool channels_last);
+void download_through_aten(const Buffer& buffer, void* data);
 
 /// A digest of the values, uploaded since the last call, that other processes should have uploaded too.
 size_t take_digest_of_shared_uploads();

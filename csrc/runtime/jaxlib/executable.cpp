@@ -194,6 +194,8 @@ Executable::Arguments Executable::prepare(std::vector<BufferPtr> buffers) const 
       buffers[i] = placement.partitioned ? place(buffers[i])
                                          : on_one_device(buffers[i], placement.channels_last_arguments.contains(i));
     }
+    wait_for_aten();
+    make_room_for_xla(state_->memory.allocated);
     Arguments arguments{std::move(buffers)};
     if (state_->digest) {  // Different programs would exchange the wrong data, or abort.
       arguments.interrupted = callbacks().agree_on_program(*state_->digest, take_digest_of_shared_uploads());
@@ -220,7 +222,7 @@ std::vector<BufferPtr> Executable::execute(const Arguments& arguments, std::span
       auto buffer = make_recycled<Buffer>(outputs[i], state_->results[i],
                                           placement.partitioned ? Buffer::Place::AllDevices : Buffer::Place::OneDevice,
                                           placement.partitioned ? placement.results[i] : hlo::Sharding::unmarked());
-      buffer->channels_last = placement.channels_last_results.contains(i);
+      if (placement.channels_last_results.contains(i)) buffer->set_channels_last();
       buffers.push_back(std::move(buffer));
     }
     return buffers;

@@ -72,6 +72,12 @@ def _user_line() -> tuple[bytes, int]:
     return file.encode(errors="replace"), line
 
 
+def _warn_of_failed_self_test(device: str, error: str) -> None:
+    _XLAC.count("FailedAtenSelfTest")
+    message = f"PyTorch's device {device} cannot share memory with XLA, so each new graph is compiled: {error}"
+    warnings.warn_explicit(message, UserWarning, *explain.user_line())
+
+
 def install(version: Callable[[], str]) -> None:
     """Give the core its callbacks. Nothing else may call the core before this."""
     _XLAC.set_callbacks(
@@ -84,6 +90,7 @@ def install(version: Callable[[], str]) -> None:
         note_sparse_rows=sparse_adam.note_rows,
         user_line=_user_line,
         warn_of_fallback=lambda message: warnings.warn_explicit(message, FallbackWarning, *explain.user_line()),
+        warn_of_failed_self_test=_warn_of_failed_self_test,
         find_decomposition=_find_decomposition,
         before_run=compiled_region.before_run,
         before_first_interpretation=explain.interpreted,

@@ -1,6 +1,7 @@
 #include "kernels/cpu/ops/dropout.h"
 
 #include <ATen/OpMathType.h>
+#include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
 
 #include "graph/interpreter/aten_op.h"
@@ -34,6 +35,22 @@ void draw_in_32_bits(uint64_t key, int64_t first, float p, float* scales, int64_
   }
 }
 
+// The same in ATen's ops, for a device. They have no shifts of unsigned integers.
+Tensor mask_on_device(const Tensor& x, float p, uint64_t key) {
+  TORCH_CHECK_NOT_IMPLEMENTED(x.numel() < INT32_MAX, "the positions of the elements need 64 bits");
+  auto low = [](uint64_t bits) { return static_cast<int32_t>(bits); };
+  auto shifted = [](const Tensor& z, int by) { return z.bitwise_right_shift(by).bitwise_and_((1 << (32 - by)) - 1); };
+  auto mix = [&](const Tensor& z) {
+    z.bitwise_xor_(shifted(z, 16)).mul_(low(0x85EBCA6B));
+    z.bitwise_xor_(shifted(z, 13)).mul_(low(0xC2B2AE35));
+    return z.bitwise_xor_(shifted(z, 16));
+  };
+  Tensor state = at::arange(1, x.numel() + 1, x.options().dtype(at::kInt));
+  state.mul_(low(lowering::kRandomIncrement)).add_(low(key));
+  Tensor bits = mix(mix(state).bitwise_xor_(low(key >> 32)));
+  return shifted(bits, 8).ge(static_cast<int64_t>(std::ceil(p * 0x1p24F))).view(x.sizes());
+}
+
 bool draws_in_32_bits(int64_t elements) { return runtime::target().is_accelerator && elements <= UINT32_MAX; }
 
 // On the CPU platform, float64 draws more bits, and is left to the lowering.
@@ -43,11 +60,11 @@ Tensors dropout(const graph::Signature& signature, Stack& arguments, const Tenso
   if (!signature.draws()) return call_op(*signature.aten->op, std::move(arguments));
   if (draws_in_32_bits(operands[0].numel())) {
     const double p = arguments[1].toDouble();
-    const Tensor mask = dropout_scales(operands[0].sizes(), p, operands.back().item<int64_t>()).ne(0);
+    const Tensor mask = dropout_mask(operands[0], p, operands.back().item<int64_t>());
     const Tensor x = operands[0].to(at::toOpMathType(operands[0].scalar_type()));
     return {x.mul(mask.to(x.scalar_type()).mul_(p < 1 ? 1 / (1 - p) : 0)), mask};
   }
-  if (!is_computed_in_float(operands[0])) return {};
+  if (!operands[0].is_cpu() || !is_computed_in_float(operands[0])) return {};
   const Tensor x = operands[0].to(at::kFloat).contiguous();
   const Tensor out = at::empty(x.sizes(), at::kFloat);
   const Tensor mask = at::empty(x.sizes(), at::kBool);
@@ -67,7 +84,8 @@ Tensors dropout(const graph::Signature& signature, Stack& arguments, const Tenso
 // ATen's makes three passes.
 Tensors dropout_backward(const graph::Signature& signature, Stack& arguments, const Tensors& operands) {
   const Tensor mask = operands[1].contiguous();
-  if (!is_computed_in_float(operands[0]) || mask.dtype() != at::kBool || mask.sizes() != operands[0].sizes())
+  if (!mask.is_cpu() || !is_computed_in_float(operands[0]) || mask.dtype() != at::kBool ||
+      mask.sizes() != operands[0].sizes())
     return call_op(*signature.aten->op, std::move(arguments));
   const Tensor grad = operands[0].to(at::kFloat).contiguous();
   const Tensor out = at::empty(grad.sizes(), at::kFloat);
@@ -82,18 +100,19 @@ Tensors dropout_backward(const graph::Signature& signature, Stack& arguments, co
 }
 
 [[maybe_unused]] const bool kDropoutRegistered =
-    graph::register_host_op("aten::native_dropout", {.run = dropout}) &&
-    graph::register_host_op("aten::native_dropout_backward", {.run = dropout_backward});
+    graph::register_override("aten::native_dropout", {.run = dropout}) &&
+    graph::register_override("aten::native_dropout_backward", {.run = dropout_backward});
 
 }  // namespace
 
-Tensor dropout_scales(c10::IntArrayRef sizes, double p, int64_t key) {
-  Tensor scales = at::empty(sizes, at::kFloat);
+Tensor dropout_mask(const Tensor& x, double p, int64_t key) {
+  if (!x.is_cpu()) return mask_on_device(x, static_cast<float>(p), key);
+  Tensor scales = at::empty(x.sizes(), at::kFloat);
   const auto draw = draws_in_32_bits(scales.numel()) ? draw_in_32_bits : simd().dropout;
   for_each_block(scales.numel(), [&](int64_t first, int64_t count) {
     draw(key, first, static_cast<float>(p), scales.data_ptr<float>() + first, count);
   });
-  return scales;
+  return scales.ne(0);
 }
 
 }  // namespace lazuli::kernels

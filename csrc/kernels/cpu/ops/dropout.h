@@ -5,7 +5,7 @@
 
 namespace lazuli::kernels {
 
-/// A float32 tensor that is `1 / (1 - p)` where dropout keeps an element, and 0 elsewhere.
-at::Tensor dropout_scales(c10::IntArrayRef sizes, double p, int64_t key);
+/// Whether dropout keeps each element of `x`.
+at::Tensor dropout_mask(const at::Tensor& x, double p, int64_t key);
 
 }  // namespace lazuli::kernels

@@ -67,9 +67,9 @@ class DevicePlugin:
         return True
 
     def aten_device(self) -> str | None:
-        """Return the PyTorch device that should interpret new graphs: `"cpu"`, or None to compile them in segments.
+        """Return the PyTorch device that addresses the plugin's memory, or None to compile new graphs in segments.
 
-        The default, `"auto"`, is the CPU if the plugin's memory is the host's.
+        The default, `"auto"`, is the CPU if that memory is the host's, and `"cuda"` for CUDA with a CUDA build of torch.
         """
         return "auto"
 

@@ -4,6 +4,8 @@ import functools
 import os
 from importlib import metadata
 
+import torch
+
 from torch_xla import _XLAC
 from torch_xla._src import config
 from torch_xla._src.runtime import world
@@ -80,9 +82,10 @@ def gpu_options(device_type: str) -> dict[str, object]:
 def aten_device() -> str:
     """Return what `XLA_ATEN_DEVICE` or else the plugin says."""
     name = config.ATEN_DEVICE.get() if config.ATEN_DEVICE.is_set() else default().aten_device() or "none"
-    if name not in ("auto", "cpu", "none"):
-        raise NotImplementedError(f"aten_device() should return 'cpu', 'auto' or None, but returned {name!r}")
-    return name
+    try:
+        return name if name in ("auto", "none") else str(torch.device(name))
+    except (RuntimeError, TypeError):
+        raise ValueError(f"aten_device() should return a PyTorch device, 'auto' or None, but returned {name!r}") from None
 
 
 def library_path() -> str:
