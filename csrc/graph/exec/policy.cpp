@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "config/callbacks.h"
 #include "graph/aten/clean_state.h"
@@ -22,6 +23,7 @@ constexpr size_t kMostGraphs = 2048;
 // segments is.
 constexpr int64_t kLatestSwitch = 256;
 constexpr int64_t kRunsInSegments = 16;
+constexpr std::string_view kNewSegment = "it is a new segment";
 constexpr std::string_view kRequested = "it is inside torch_xla.compile or torch.compile, and has recurred";
 
 // What is known of a graph that has no program.
@@ -97,7 +99,7 @@ void refuse_unless_it_fits(const Graph& graph, int64_t bytes) {
       hlo::str("A graph needs ", bytes >> 20, " MiB, and ", runtime::available_memory() >> 20, " MiB are available"));
 }
 
-std::string why_nothing_is_interpreted(const Settings& settings) {
+std::string_view why_nothing_is_interpreted(const Settings& settings) {
   if (settings.compile_policy == CompilePolicy::Always) return "the compile policy is 'always'";
   return settings.spmd ? "it runs under SPMD" : "PyTorch has no device for the platform's memory";
 }
@@ -148,10 +150,37 @@ bool may_cut(const Settings& settings) {
          (runtime::target().is_accelerator || !runtime::has_aten_device());
 }
 
+// By their graphs' keys, and the settings. Each waits here until its segment's turn comes.
+std::unordered_map<std::string, std::shared_ptr<Compilation>>& segments_under_way() {
+  static auto* instance = new std::unordered_map<std::string, std::shared_ptr<Compilation>>;
+  return *instance;
+}
+
+std::string under_way_key(std::string key, const Graph& graph, const Settings& settings) {
+  append(key, settings.generation);
+  for (const Graph::Instruction& instruction : graph.instructions) append(key, instruction.offset);
+  return key;
+}
+
+void compile_side_by_side(std::vector<Graph> segments) {
+  std::shared_ptr<const Settings> current = settings();
+  segments_under_way().clear();
+  if (is_tiny(segments.back())) segments.pop_back();
+  std::unordered_set<std::string> seen;
+  for (const Graph& segment : segments) {
+    std::string key = cache_key(segment);
+    if (!seen.insert(key).second || find_program(key, segment, *current)) continue;
+    segments_under_way()[under_way_key(key, segment, *current)] =
+        std::make_shared<Compilation>(segment, std::vector<bool>(), Reason{std::string(kNewSegment)}, true);
+  }
+}
+
 // Nothing if the graph has no repeats. No run waits for the whole graph's compile.
-std::optional<Choice> in_segments(History& history, const Graph& graph) {
+std::optional<Choice> in_segments(History& history, const Trace& trace) {
+  const Graph& graph = trace.graph;
   if (history.segments.empty()) history.segments = segments_of(graph);
   if (history.segments.size() < 2) return std::nullopt;
+  if (history.runs_in_segments == 0) compile_side_by_side(foresee_segments(trace, history.segments));
   if (history.compilation && history.compilation->is_done())
     return Choice{nullptr, std::exchange(history.compilation, nullptr)};
   track_offsets(history, graph);
@@ -192,13 +221,15 @@ Choice choose_tier(Trace& trace, std::string_view cause, Portion portion) {
       return {program};
     }
     if (cuts && portion == Portion::Whole) {
-      if (auto choice = in_segments(history_of(graph, history_key(key, *current), current), graph)) return *choice;
+      if (auto choice = in_segments(history_of(graph, history_key(key, *current), current), trace)) return *choice;
     }
+    if (auto started = segments_under_way().extract(under_way_key(key, graph, *current)))
+      return {nullptr, started.mapped()};
     return {nullptr, std::make_shared<Compilation>(graph, std::vector<bool>(), Reason{std::string(reason)})};
   };
   bool suits_the_host = cuts && portion != Portion::Segment && is_tiny(graph);
   if (!interprets && !suits_the_host)
-    return must_compile(portion == Portion::Whole ? why_nothing_is_interpreted(*current) : "it is a new segment");
+    return must_compile(portion == Portion::Whole ? why_nothing_is_interpreted(*current) : kNewSegment);
   History& history = history_of(graph, history_key(key, *current), current);
   if (!history.estimate.needs_xla.empty()) return must_compile(history.estimate.needs_xla);
   if (never) refuse_unless_it_fits(graph, history.estimate.peak_bytes);

@@ -1,9 +1,11 @@
 #include "graph/exec/program.h"
 
 #include <c10/util/Exception.h>
+#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
 #include <atomic>
+#include <semaphore>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -186,9 +188,9 @@ bool reorder_weights(Trace& trace) {
 }
 
 Compilation::Compilation(const Graph& graph, std::vector<bool> dynamic_offsets, Reason reason, bool in_background)
-    : reason_(std::move(reason)), key_(cache_key(graph)), waited_for_(!in_background) {
+    : reason_(std::move(reason)), key_(cache_key(graph)), waited_for_(!in_background || !reason_.optional) {
   runtime::start_client();
-  auto start = std::chrono::steady_clock::now();
+  auto begun = std::chrono::steady_clock::now();
   dynamic_offsets.resize(graph.instructions.size());
   if (auto known = find(programs(), key_, graph, *settings_); known != programs().end()) {
     mark_moved_offsets(*known->second.program, graph, &dynamic_offsets);
@@ -203,9 +205,17 @@ Compilation::Compilation(const Graph& graph, std::vector<bool> dynamic_offsets, 
     --compiling;
     compiling.notify_all();
   });
-  auto build = [graph = graph, dynamic_offsets, start, module = std::move(module), under_way]() mutable {
+  auto build = [graph = graph, dynamic_offsets, emitting = std::chrono::steady_clock::now() - begun, in_background,
+                module = std::move(module), under_way]() mutable {
     std::shared_ptr<void> until_return = std::move(under_way);
+    // Each compile takes memory, and gains nothing without a core.
+    static auto& cores = *new std::counting_semaphore<>(std::clamp<int64_t>(runtime::usable_cores(), 2, 8));
+    if (in_background) cores.acquire();
+    auto release = c10::make_scope_exit([&] {
+      if (in_background) cores.release();
+    });
     Span span("xla::compile");
+    auto start = std::chrono::steady_clock::now() - emitting;
     int64_t maps_before = runtime::memory_maps().used;
     auto program = std::make_shared<const Program>(std::move(graph), std::move(dynamic_offsets), std::move(module));
     return Built{std::move(program), std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count(),

@@ -16,4 +16,7 @@ std::vector<size_t> segments_of(const Graph& graph);
 /// place in the graph, and would give equal layers different programs.
 void donate_only_written(Trace& segment);
 
+/// The graphs that the segments will have when their turns come, so that they can be compiled side by side.
+std::vector<Graph> foresee_segments(const Trace& whole, std::span<const size_t> lengths);
+
 }  // namespace lazuli::graph
