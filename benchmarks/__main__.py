@@ -36,7 +36,7 @@ def parse_arguments() -> argparse.Namespace:
         metavar="JOB",
         help=f"instead, time whole jobs: {', '.join(JOBS)} (default: all)",
     )
-    add("--plugin", choices=("cpu", "none"), help="use the CPU's PJRT plugin, with this ATen device")
+    add("--plugin", choices=("auto", "none"), help="use the CPU's PJRT plugin, with this XLA_ATEN_DEVICE")
     add("--backend", choices=BACKENDS, default="xla", help="the backend to measure (default: xla)")
     add("--peers", default="eager,inductor", help="the backends to compare it with (default: eager,inductor)")
     add("--autocast", action="store_true", help="run every backend under bfloat16 autocast")

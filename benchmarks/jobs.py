@@ -315,7 +315,7 @@ def _main(name: str, device: str) -> None:
     if device == "xla":
         from torch_xla.debug import metrics
 
-        compiles = (metrics.metric_data("CompileTime") or [0])[0]
+        compiles = sum((metrics.metric_data(f"{kind}CompileTime") or [0])[0] for kind in ("", "SingleOp"))
     print(
         json.dumps({"seconds": seconds, "values": values, "compiles": compiles, "mib": machine.memory_mib(peak=True)})
     )

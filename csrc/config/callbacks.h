@@ -57,6 +57,12 @@ struct Callbacks {
   std::function<std::string(const std::string& error)> explain_error;
   /// Waits until all processes are about to run the same program. Returns whether Ctrl-C came meanwhile.
   std::function<bool(size_t program_digest, size_t uploads_digest)> agree_on_program;
+  /// Waits until these ranks have all come to their group's first collective.
+  std::function<void(const std::vector<int64_t>& group)> meet_group;
+  /// This process's index on its host, which is another name for its device.
+  std::function<int64_t()> local_rank;
+  /// Whether a tensor's subclass, such as DTensor, would call a whole op on the plain tensor that it holds.
+  std::function<bool(const at::Tensor& tensor)> passes_whole_ops_on;
   /// Called before the error of a failed op is raised. Removes the gradients and the optimizers' state that it lost.
   std::function<void()> drop_lost_state;
   /// Sees the rows, but for one that is padding, of each sparse embedding whose gradient is being computed.

@@ -21,20 +21,23 @@ std::string replica_groups(Ranks group, Ranks replicas) {
   return str("replica_groups = dense<[", join(range(0, rows), row), "]> : tensor<", rows, 'x', size, "xi64>");
 }
 
+// XLA removes unused operands even from a barrier, so a token is computed from what it stands for.
+Value token_of(V x) { return reshape(slice(flatten(x), 0, 0, 1), {}) == 0; }
+
 Values barrier(V x, V token) {
   return Function::current().emit("stablehlo.optimization_barrier", {x, token}, {x.type(), token.type()});
 }
 
-// Orders a collective after `token`, and returns the next token too. That depends on the result, since XLA removes
-// unused operands even from a barrier. Bool travels as uint8, because the collective libraries lack it.
+// Bool travels as uint8, because the collective libraries lack it.
 template <typename Collective>
-Values sequenced(V x, V token, Ranks replicas, Collective collective) {
-  if (x.numel() == 0) return {Value(), token};
-  run_on_replicas(replicas);
+Value sequenced(V x, Ranks replicas, Collective collective) {
+  Values& after = run_on_replicas(replicas);
+  Value token = constant(DType::Bool, false);
+  for (V earlier : after) token = token ^ token_of(earlier);
   Values before = barrier(x.dtype() == DType::Bool ? convert(x, DType::U8) : x, token);
-  Values after = barrier(collective(before[0]), before[1]);
-  Value first = reshape(slice(flatten(after[0]), 0, 0, 1), {});
-  return {after[0], after[1] ^ (first == 0)};
+  Values done = barrier(collective(before[0]), before[1]);
+  after = {done[1] ^ token_of(done[0])};
+  return done[0];
 }
 
 Region reduction(V x, std::string_view name) {
@@ -50,29 +53,29 @@ Region reduction(V x, std::string_view name) {
 
 Type result_like(V x) { return {x.dtype(), result_type().shape}; }
 
-LOWER("lazuli::all_reduce", [](V self, V token, Ranks group, Ranks replicas, std::string_view name) {
-  return sequenced(self, token, replicas, [&](V x) {
+LOWER("lazuli::all_reduce", [](V self, Ranks group, Ranks replicas, std::string_view name) {
+  return sequenced(self, replicas, [&](V x) {
     return emit("stablehlo.all_reduce", {x}, x.type(), replica_groups(group, replicas), {reduction(x, name)});
   });
 });
 
-LOWER("lazuli::all_gather", [](V self, V token, Ranks group, Ranks replicas) {
-  return sequenced(self, token, replicas, [&](V x) {
+LOWER("lazuli::all_gather", [](V self, Ranks group, Ranks replicas) {
+  return sequenced(self, replicas, [&](V x) {
     return emit("stablehlo.all_gather", {unsqueeze(x, 0)}, result_like(x),
                 "all_gather_dim = 0, " + replica_groups(group, replicas));
   });
 });
 
-LOWER("lazuli::reduce_scatter", [](V self, V token, Ranks group, Ranks replicas, std::string_view name) {
-  return sequenced(self, token, replicas, [&](V x) {
+LOWER("lazuli::reduce_scatter", [](V self, Ranks group, Ranks replicas, std::string_view name) {
+  return sequenced(self, replicas, [&](V x) {
     Value part = emit("stablehlo.reduce_scatter", {x}, {x.dtype(), concat({1}, result_type().shape)},
                       "scatter_dimension = 0, " + replica_groups(group, replicas), {reduction(x, name)});
     return reshape(part, result_type().shape);
   });
 });
 
-LOWER("lazuli::all_to_all", [](V self, V token, Ranks group, Ranks replicas) {
-  return sequenced(self, token, replicas, [&](V x) {
+LOWER("lazuli::all_to_all", [](V self, Ranks group, Ranks replicas) {
+  return sequenced(self, replicas, [&](V x) {
     return emit("stablehlo.all_to_all", {x}, x.type(),
                 str("split_dimension = 0, concat_dimension = 0, split_count = ", group.size(), ", ",
                     replica_groups(group, replicas)));
@@ -80,10 +83,10 @@ LOWER("lazuli::all_to_all", [](V self, V token, Ranks group, Ranks replicas) {
 });
 
 // `pairs` holds each source, then its target. All replicas take part.
-LOWER("lazuli::collective_permute", [](V self, V token, Ranks /*group*/, Ranks replicas, Ranks pairs) {
+LOWER("lazuli::collective_permute", [](V self, Ranks /*group*/, Ranks replicas, Ranks pairs) {
   int64_t count = std::ssize(pairs) / 2;
   auto pair = [&](int64_t i) { return list({pairs[2 * i], pairs[2 * i + 1]}); };
-  return sequenced(self, token, replicas, [&](V x) {
+  return sequenced(self, replicas, [&](V x) {
     return emit("stablehlo.collective_permute", {x}, x.type(),
                 str("source_target_pairs = dense<[", join(range(0, count), pair), "]> : tensor<", count, "x2xi64>"));
   });

@@ -89,7 +89,11 @@ bool has_result(size_t index) { return current_call->results.at(index).has_value
 bool is_constant(size_t position) { return std::ranges::count(current_call->constants, position) != 0; }
 DType promoted_dtype() { return current_call->promoted; }
 Value random_key() { return bitcast(current_call->random_key(), DType::U64); }
-void run_on_replicas(const Ints& ranks) { current_call->replicas = ranks; }
+
+Values& run_on_replicas(const Ints& ranks) {
+  current_call->replicas = ranks;
+  return current_call->after;
+}
 
 void check(V ok, std::string message) {
   current_call->checks.push_back({~amin(ok, all_dims(ok)), constant(DType::I64, 0), std::move(message), false});

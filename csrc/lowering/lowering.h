@@ -43,8 +43,9 @@ bool is_constant(size_t position);
 /// A PRNG key: a uint64 scalar that differs at each call of this function, and at each run of the program.
 Value random_key();
 
-/// Compiles the program for one replica per rank, each run by that rank's process. Collectives need this.
-void run_on_replicas(const Ints& ranks);
+/// For a collective. Compiles the program for one replica per rank, each run by that rank's process. Returns the call's
+/// `after`.
+Values& run_on_replicas(const Ints& ranks);
 
 /// Unless `ok` holds everywhere, the run raises a RuntimeError that names the op and gives `message`.
 void check(V ok, std::string message);

@@ -36,6 +36,8 @@ struct LoweringCall {
   std::vector<size_t> constants;  // Filled by `run`: the positions where it made a Value of an attribute.
   std::vector<Check> checks;      // Filled by `run`.
   Ints replicas;                  // Filled by `run`, for a collective.
+  /// What a collective must start after. `run` leaves a bool scalar here, which is known once it has ended.
+  Values after;
 };
 
 /// Thrown by a lowering that does not cover a call. The op then decomposes or falls back.

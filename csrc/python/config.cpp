@@ -100,6 +100,9 @@ void set_callbacks(const py::kwargs& given) {
   forward("platform", all.platform);
   forward("explain_error", all.explain_error);
   forward("agree_on_program", all.agree_on_program);
+  forward("meet_group", all.meet_group);
+  forward("local_rank", all.local_rank);
+  forward("passes_whole_ops_on", all.passes_whole_ops_on);
   forward("drop_lost_state", all.drop_lost_state);
   forward("note_sparse_rows", all.note_sparse_rows);
   forward("user_line", all.user_line);

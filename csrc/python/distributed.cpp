@@ -68,7 +68,11 @@ void bind_distributed(py::module_& m) {
     if (option) std::visit([&](const auto& value) { options.emplace_back(value); }, *option);
     return record_collective(name, tensor, group, world, options);
   });
-  m.def("launch_collectives", launch_collectives);
+  m.def("launch_collectives", [](std::string_view cause) {
+    if (const graph::ScopePtr& scope = graph::ActiveScope::current())
+      throw graph::NoValue(hlo::str(scope->name, " is only recorded, but waits for other processes, at ", cause));
+    graph::launch_collectives(cause);
+  });
   m.def("with_batch_scheduling", [](const py::function& start) {
     py::object made;
     runtime::with_batch_scheduling([&] { made = start(); });

@@ -35,7 +35,7 @@ void relabel(const at::Tensor& tensor, c10::Device device) {
 std::vector<at::Tensor> tensors_in(c10::ArrayRef<c10::IValue> values) {
   std::vector<at::Tensor> tensors;
   for (const c10::IValue& value : values) {
-    if (value.isTensor() && value.toTensor().defined()) tensors.push_back(value.toTensor());
+    if (value.isTensor() && value.toTensor().has_storage()) tensors.push_back(value.toTensor());
     if (value.isList()) std::ranges::copy(tensors_in(value.toListRef()), std::back_inserter(tensors));
   }
   return tensors;

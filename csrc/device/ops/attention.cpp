@@ -84,8 +84,10 @@ Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value, co
   const at::Context& context = at::globalContext();
   bool only_math =
       context.userEnabledMathSDP() && !context.userEnabledFlashSDP() && !context.userEnabledMemEfficientSDP();
-  if (can_stay_whole({query, key, value, mask}) && !only_math && rank >= 2 + static_cast<int>(enable_gqa) &&
-      rank <= 4 && key.dim() == rank && value.dim() == rank && dropout_p >= 0 && dropout_p < 1 &&
+  // Shards would drop the same elements.
+  auto* can_stay = dropout_p == 0 ? can_stay_whole_on_shards : can_stay_whole;
+  if (can_stay({query, key, value, mask}) && !only_math && rank >= 2 + static_cast<int>(enable_gqa) && rank <= 4 &&
+      key.dim() == rank && value.dim() == rank && dropout_p >= 0 && dropout_p < 1 &&
       (!is_present(mask) || (!is_causal && mask->dim() <= rank))) {
     Tensor q = with_four_dims(query);
     Tensor k = with_four_dims(key);

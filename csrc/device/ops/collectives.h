@@ -11,7 +11,5 @@ namespace lazuli {
 /// Records `lazuli::<name>` among the ranks in `group`, of `world` in all. `options` are the op's own arguments.
 at::Tensor record_collective(const std::string& name, const at::Tensor& tensor, const hlo::Ints& group, int64_t world,
                              const std::vector<c10::IValue>& options);
-/// Launches the collectives recorded so far, for which other processes may be waiting.
-void launch_collectives(std::string_view cause);
 
 }  // namespace lazuli

@@ -260,8 +260,9 @@ const Derivative kLinearDerivative{
 
 Tensor linear(const Tensor& input, const Tensor& weight, const OptionalTensor& bias) {
   static const c10::OperatorHandle kOp = find_op("lazuli::linear");
-  bool whole = can_stay_whole({input, weight, bias}) && input.is_floating_point() && input.dtype() == weight.dtype() &&
-               input.dim() > 0 && weight.dim() == 2 && input.size(-1) == weight.size(1) &&
+  bool whole = can_stay_whole_on_shards({input, weight, bias}) && input.is_floating_point() &&
+               input.dtype() == weight.dtype() && input.dim() > 0 && weight.dim() == 2 &&
+               input.size(-1) == weight.size(1) &&
                (!is_present(bias) || (bias->dtype() == input.dtype() && bias->sizes() == weight.sizes().slice(0, 1)));
   if (!whole) return at::native::linear(input, weight, bias);
   Tensor rows =

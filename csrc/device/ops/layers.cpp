@@ -178,7 +178,7 @@ Tensor rms_norm(const Tensor& input, c10::SymIntArrayRef shape, const OptionalTe
                 std::optional<double> eps) {
   static const c10::OperatorHandle kOp = find_op("lazuli::rms_norm");
   int64_t leading = input.dim() - std::ssize(shape);
-  if (!can_stay_whole({input, weight}) || !input.is_floating_point() || shape.empty() || leading < 0 ||
+  if (!can_stay_whole_on_shards({input, weight}) || !input.is_floating_point() || shape.empty() || leading < 0 ||
       input.sym_sizes().slice(leading) != shape ||
       (is_present(weight) && (weight->sym_sizes() != shape || !weight->is_floating_point()))) {
     return at::compositeimplicitautograd::rms_norm_symint(input, shape, weight, eps);

@@ -6,12 +6,16 @@
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/custom_function.h>
 
+#include "config/callbacks.h"
+
 namespace lazuli {
 namespace {
 
 using torch::autograd::AutogradContext;
 
 bool has_tensor(const c10::IValue& value) { return value.isTensor() && value.toTensor().defined(); }
+
+bool is_subclass(const at::Tensor& tensor) { return tensor.key_set().has(c10::DispatchKey::Python); }
 
 // What a call's backward keeps beside the saved tensors.
 struct Saved : torch::CustomClassHolder {
@@ -66,7 +70,7 @@ struct Whole : torch::autograd::Function<Whole> {
       arguments[position] = tensors[i];
       saved.types.emplace_back(tensors[i].sizes(), tensors[i].scalar_type());
       bool used = saved.derivative->uses == nullptr || saved.derivative->uses(position, saved.needed);
-      kept.push_back(used ? tensors[i] : at::Tensor());
+      kept.push_back(used || is_subclass(tensors[i]) ? tensors[i] : at::Tensor());
     }
     at::AutoDispatchBelowADInplaceOrView below;
     at::AutoGradMode as_for_atens_ops(true);  // The recorder tells recomputation from the backward pass by this.
@@ -136,24 +140,28 @@ class AutogradKernel final : public c10::OperatorKernel {
   Derivative derivative_;
 };
 
+bool are_plain(std::initializer_list<OptionalTensor> tensors, bool or_sharded) {
+  using c10::DispatchKey;
+  constexpr c10::DispatchKeySet kTransforms(
+      {DispatchKey::FuncTorchDynamicLayerFrontMode, DispatchKey::FuncTorchDynamicLayerBackMode,
+       DispatchKey::FuncTorchGradWrapper, DispatchKey::FuncTorchBatched, DispatchKey::Batched,
+       DispatchKey::Functionalize, DispatchKey::ZeroTensor, DispatchKey::Tracer});
+  // A dispatch mode, such as the FLOP counter, expects ATen's ops.
+  if (c10::impl::tls_local_dispatch_key_set().included_.has_any(kTransforms.add(DispatchKey::Python))) return false;
+  return std::ranges::all_of(tensors, [&](const OptionalTensor& t) {
+    return !is_present(t) || (t->is_xla() && !t->key_set().has_any(kTransforms) && !t->_fw_grad(0).defined() &&
+                              (!is_subclass(*t) || (or_sharded && callbacks().passes_whole_ops_on(*t))));
+  });
+}
+
 }  // namespace
 
 torch::CppFunction differentiate(const Derivative& derivative) {
   return torch::CppFunction::makeFromBoxedFunctor(std::make_unique<AutogradKernel>(derivative));
 }
 
-bool can_stay_whole(std::initializer_list<OptionalTensor> tensors) {
-  using c10::DispatchKey;
-  constexpr c10::DispatchKeySet kSpecial({DispatchKey::Python, DispatchKey::FuncTorchDynamicLayerFrontMode,
-                                          DispatchKey::FuncTorchDynamicLayerBackMode, DispatchKey::FuncTorchGradWrapper,
-                                          DispatchKey::FuncTorchBatched, DispatchKey::Batched,
-                                          DispatchKey::Functionalize, DispatchKey::ZeroTensor, DispatchKey::Tracer});
-  // A dispatch mode, such as the FLOP counter, expects ATen's ops.
-  if (c10::impl::tls_local_dispatch_key_set().included_.has_any(kSpecial)) return false;
-  return std::ranges::all_of(tensors, [&](const OptionalTensor& t) {
-    return !is_present(t) || (t->is_xla() && !t->key_set().has_any(kSpecial) && !t->_fw_grad(0).defined());
-  });
-}
+bool can_stay_whole(std::initializer_list<OptionalTensor> tensors) { return are_plain(tensors, false); }
+bool can_stay_whole_on_shards(std::initializer_list<OptionalTensor> tensors) { return are_plain(tensors, true); }
 
 at::Tensor copy_to_save(const at::Tensor& tensor) {
   return tensor.defined() && at::GradMode::is_enabled() ? tensor.clone() : tensor;

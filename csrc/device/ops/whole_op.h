@@ -38,6 +38,8 @@ torch::CppFunction differentiate(const Derivative& derivative);
 
 /// Whether these are all plain xla tensors or None, with no functorch transform or forward-mode gradient in play.
 bool can_stay_whole(std::initializer_list<OptionalTensor> tensors);
+/// The same for an op that DTensor has a rule for, so that these may be DTensors too.
+bool can_stay_whole_on_shards(std::initializer_list<OptionalTensor> tensors);
 
 /// A whole op saves its operands for the backward pass. Where eager saves something made from one, the user may still
 /// write to it, so the op must get this copy, which costs nothing in the graph.

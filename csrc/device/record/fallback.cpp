@@ -39,6 +39,8 @@ c10::Device device_for(const Operator& op, Arguments arguments) {
 
 // `to` would leave the copy to a vendor's device, which does not know ours.
 at::Tensor uploaded(const at::Tensor& result) {
+  if (result.is_cpu()) return result.to(at::kXLA);
+  TORCH_CHECK_NOT_IMPLEMENTED(result.layout() == at::kStrided, "the xla device has only strided tensors");
   at::Tensor tensor = at::empty_like(result, result.options().device(at::kXLA));
   if (result.numel() > 0) assign(tensor, result);
   return tensor;
@@ -107,6 +109,9 @@ void report_fallback(const Operator& op, Arguments arguments) {
 void break_graph_and_run_on_cpu(const Operator& op, Stack& stack) {
   size_t first = stack.size() - op.schema().arguments().size();
   Arguments arguments = Arguments(stack).slice(first);
+  // It would return before its work had ended.
+  TORCH_CHECK(!op.name.starts_with("c10d::") || op.name == "c10d::barrier", op.name,
+              " expected a process group of the xla backend for xla tensors; call init_process_group(\"xla\")");
   report_fallback(op, arguments);
   c10::Device device = device_for(op, arguments);
   try {

@@ -2,6 +2,8 @@
 
 #include <ATen/EmptyTensor.h>
 
+#include <span>
+
 #include "lowering/registry.h"
 
 namespace lazuli {
@@ -32,19 +34,22 @@ class Generator final : public c10::GeneratorImpl {
 
   void set_state(const c10::TensorImpl& bytes) override {
     at::detail::check_rng_state(bytes);
-    TORCH_CHECK(bytes.numel() == sizeof(State), "expected the state of an xla generator, which has ", sizeof(State),
+    std::span words(static_cast<const std::byte*>(bytes.data()), bytes.numel());
+    if (uint64_t version = 0; words.size() == sizeof version + sizeof(State)) {
+      std::memcpy(&version, words.data(), sizeof version);
+      TORCH_CHECK(version == 1, "expected version 1 of an xla generator's state of this size, but got version ",
+                  version);
+      words = words.subspan(sizeof version);
+    }
+    TORCH_CHECK(words.size() == sizeof(State), "expected the state of an xla generator, which has ", sizeof(State),
                 " bytes, but got ", bytes.numel());
-    State state;
-    std::memcpy(&state, bytes.data(), sizeof(State));
-    TORCH_CHECK(state.version == State().version, "expected version ", State().version,
-                " of an xla generator's state, but got version ", state.version);
-    state_ = state;
+    std::memcpy(&state_, words.data(), sizeof(State));
   }
 
  private:
-  // Users store these bytes: another layout, or other draws from them, need another version.
+  // Users store these bytes. DTensor edits them, and takes them to be CUDA's, so version 2 is known by its size alone.
+  // Version 1 had its number before them. Another layout, or other draws, need a size of their own and such a number.
   struct State {
-    uint64_t version = 1;
     uint64_t seed = c10::default_rng_seed_val;
     uint64_t offset = 0;
   };

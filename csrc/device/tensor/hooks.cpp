@@ -33,9 +33,15 @@ struct Hooks final : at::XLAHooksInterface {
   }
 };
 
-// Recording it launches the pending work. One that keeps the time also waits for that, since XLA has no device clock.
+// One stream keeps the order anyway, so the work before an event is launched only when the host asks for it. One that
+// keeps the time asks at once, since XLA has no device clock.
 struct Event {
-  uint64_t run = 0;
+  uint64_t launched_run() {
+    if (!run) graph::launch_pending("an event");
+    return *(run = run.value_or(graph::latest_run()));
+  }
+
+  std::optional<uint64_t> run;
   std::chrono::steady_clock::time_point time;
 };
 
@@ -58,17 +64,18 @@ struct DeviceGuard final : c10::impl::DeviceGuardImplInterface {
   c10::Stream exchangeStream(c10::Stream stream) const override { return stream; }
   void record(void** handle, const c10::Stream& /*stream*/, c10::DeviceIndex /*index*/,
               c10::EventFlag flag) const override {
-    graph::launch_pending("an event");
-    if (flag == c10::EventFlag::BACKEND_DEFAULT) graph::wait();
     if (*handle == nullptr) *handle = new Event;
-    *static_cast<Event*>(*handle) = {graph::latest_run(), std::chrono::steady_clock::now()};
+    Event& event = *static_cast<Event*>(*handle) = {};
+    if (flag != c10::EventFlag::BACKEND_DEFAULT) return;
+    synchronizeEvent(&event);
+    event.time = std::chrono::steady_clock::now();
   }
   void destroyEvent(void* event, c10::DeviceIndex /*index*/) const noexcept override {
     delete static_cast<Event*>(event);
   }
   void block(void* /*event*/, const c10::Stream& /*stream*/) const override {}
   bool queryEvent(void* event) const override {
-    return event == nullptr || graph::has_ended(static_cast<Event*>(event)->run);
+    return event == nullptr || graph::has_ended(static_cast<Event*>(event)->launched_run());
   }
   bool queryStream(const c10::Stream& /*stream*/) const override {
     graph::launch_pending("a query of the stream");
@@ -78,7 +85,10 @@ struct DeviceGuard final : c10::impl::DeviceGuardImplInterface {
     auto elapsed = static_cast<Event*>(end)->time - static_cast<Event*>(start)->time;
     return std::chrono::duration<double, std::milli>(elapsed).count();
   }
-  void synchronizeEvent(void* /*event*/) const override { graph::wait(); }
+  void synchronizeEvent(void* event) const override {
+    if (event != nullptr) static_cast<Event*>(event)->launched_run();
+    graph::wait();
+  }
   void synchronizeStream(const c10::Stream& /*stream*/) const override { synchronizeDevice(0); }
   void synchronizeDevice(c10::DeviceIndex /*index*/) const override {
     graph::launch_pending("a synchronization of the device");

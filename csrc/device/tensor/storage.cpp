@@ -203,7 +203,9 @@ void replace_elements(const at::Tensor& tensor, ArrayPtr value, KeepSharding kee
 }  // namespace
 
 void check_device(c10::Device device) {
-  TORCH_CHECK(device.index() < kDeviceCount, "there is no device ", device, ": this process has one xla device, xla:0");
+  // Scripts for CUDA name a process's device by its local rank.
+  TORCH_CHECK(device.index() < kDeviceCount || device.index() == callbacks().local_rank(), "there is no device ",
+              device, ": this process has one xla device, xla:0");
 }
 
 void check_addressable(c10::IntArrayRef sizes, at::ScalarType type) {

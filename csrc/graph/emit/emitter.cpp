@@ -232,6 +232,11 @@ Slots Emitter::emit_graph(const Graph& graph, Slots inputs, const std::function<
       made[r].value_number = instruction_number_ + r;
       made[r].producer = is_lowered ? &signature : nullptr;
     }
+    if (signature.has_products && !in_composite_ && !in_region_ && !in_kernel_) {
+      for (size_t r = 0; r < made.size(); ++r) {
+        if (used[instruction.first_result + r] != 0 && made[r].value.numel() > 0) product_ = made[r].value;
+      }
+    }
     int chain = 0;
     for (int id : graph.operands_of(instruction)) chain = std::max(chain, id < 0 ? 0 : chains[id] + 1);
     if (purpose_ != Purpose::Run || ends_fusions(settings_, signature)) chain = 0;
@@ -311,9 +316,17 @@ Slots Emitter::emit_definition(const Signature& signature, const Slots& operands
   const auto* lowering = std::get<const lowering::Lowering*>(signature.definition);
   if (signature.has_products) hlo::target().precision = precision_of(signature);
   lowering::LoweringCall call = make_call(signature, values_of(operands));
+  // A collective may overlap the work since the one before it. If it began sooner, all of a sharded model's weights
+  // could be gathered at once.
+  if (signature.communicates)
+    std::ranges::copy_if(Values{token_, earlier_product_}, std::back_inserter(call.after), &Value::defined);
   Slots results;
   for (Value& value : lowering::run(*lowering, call)) results.push_back({std::move(value)});
-  if (!call.replicas.empty()) interface.placement.replicas = call.replicas;
+  if (signature.communicates) {
+    interface.placement.replicas = call.replicas;
+    token_ = call.after[0];
+    earlier_product_ = std::exchange(product_, {});
+  }
   if (!reports_checks() || signature.checks_numbers) return results;
   for (const lowering::Check& check : call.checks) {
     using Kind = Interface::Check::Kind;

@@ -58,6 +58,8 @@ class Emitter {
   void follow(const hlo::Value& passed);
   /// Whether all the checks so far of the current instruction's thread have passed. Undefined if there are none.
   hlo::Value passed();
+  /// Known once all the collectives so far have ended; undefined if there are none.
+  const hlo::Value& token() const { return token_; }
   /// Ends `main`, and hands the module over.
   hlo::Module finish(const hlo::Values& results, std::vector<std::string> result_attributes = {});
 
@@ -120,6 +122,9 @@ class Emitter {
   bool in_kernel_ = false;     // In what a kernel emits, where no kernel applies: it may use the op that it replaces.
   bool in_region_ = false;     // In a branch or a loop, whose values no probe can return.
   bool repeating_ = false;
+  hlo::Value token_;
+  /// The result of the latest matrix product, and that of the last one before the latest collective.
+  hlo::Value product_, earlier_product_;
   hlo::Values flags_;
   size_t noted_flags_ = 0;
   std::map<int, Passed> passed_;  // By thread, for the flags that have been noted.

@@ -209,6 +209,7 @@ Module emit_to_run(const Graph& graph, const std::vector<bool>& dynamic_offsets,
   }
   hlo::Values results = values_of(emit_main(emitter, graph, dynamic_offsets, aliased_outputs, partitioned));
   if (std::optional<Value> flags = emitter.check_flags()) results.push_back(*flags);
+  if (emitter.token().defined()) results.push_back(emitter.token());
   if (emitter.main.target.is_accelerator) {
     Value passed = emitter.passed();
     results.push_back(passed.defined() ? passed : hlo::constant(DType::Bool, true));

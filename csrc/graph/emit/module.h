@@ -45,9 +45,9 @@ struct Interface {
   /// Waits for a run, given its result at `checks_position`.
   std::vector<Failure> failed_checks(const runtime::Buffer& result) const;
 
-  /// The graph's outputs, then any checks as int64[checks, 2]: whether each failed, and the offending value. An
-  /// accelerator's program ends in whether all have passed, for the next run. That may be donated any output, so
-  /// this is also what to wait for.
+  /// The graph's outputs, then any checks as int64[checks, 2]: whether each failed, and the offending value; then the
+  /// token of any collectives. An accelerator's program ends in whether all have passed, for the next run. That may be
+  /// donated any output, so this is also what to wait for.
   std::vector<Type> results;
   std::vector<Check> checks;
   /// That of the last result, if there are no checks.

@@ -68,11 +68,15 @@ int64_t Estimate::add(const Graph& graph, const std::shared_ptr<const Settings>&
   std::vector<bool> freed(graph.inputs.size());
   int64_t live = 0;
   int64_t peak = 0;
-  double per_byte = kMemoryPerByte / (has_own_cores() ? kGpuMemory : 1);
+  // A plugin for the host's cores lacks our kernels, which loses about what its fusions gain.
+  double per_byte = has_own_cores()                    ? kMemoryPerByte / kGpuMemory
+                    : runtime::target().is_accelerator ? 0
+                                                       : kMemoryPerByte;
   for (const Graph::Instruction& instruction : graph.instructions) {
     const Signature& signature = *instruction.signature;
     std::span<const int> operands = graph.operands_of(instruction);
-    seconds_saved_per_run -= per_byte * static_cast<double>(bytes_copied_by_xla(graph, instruction));
+    seconds_saved_per_run -=
+        (has_own_cores() ? 0 : kMemoryPerByte) * static_cast<double>(bytes_copied_by_xla(graph, instruction));
     compile_seconds += kCompilePerOperand * static_cast<double>(operands.size());
     // The peak must not refuse a graph that would fit, so it supposes that results reuse what their op frees.
     for (size_t i = 0; i < operands.size(); ++i) {
@@ -106,7 +110,7 @@ int64_t Estimate::add(const Graph& graph, const std::shared_ptr<const Settings>&
     compile_seconds += kCompilePerOp;
     bool fuses = method->aten != nullptr ? method->aten->is_elementwise()
                                          : signature.get<View>() == nullptr && !is_assignment(signature);
-    if (method->communicates) seconds_saved_per_run += kLaunchPerCollective + per_byte * static_cast<double>(bytes);
+    if (signature.communicates) seconds_saved_per_run += kLaunchPerCollective + per_byte * static_cast<double>(bytes);
     if (method->interpreter_kernel != nullptr) continue;  // It costs about what one of XLA's loops does.
     seconds_saved_per_run += kDispatchPerOp + (fuses ? per_byte * static_cast<double>(bytes) : 0);
   }

@@ -3,6 +3,7 @@
 #include <c10/util/Exception.h>
 
 #include <algorithm>
+#include <ranges>
 #include <set>
 
 #include "config/callbacks.h"
@@ -235,7 +236,9 @@ void launch_pending(std::string_view cause) {
   if (!anything_pending()) return;
   LaunchLock launch_lock;
   make_room_for_a_run();
-  run_trace(trace_of([] { return with_checks(take_pending()); }), cause);
+  Trace trace = trace_of([] { return with_checks(take_pending()); });
+  trace.ends_a_step = true;
+  run_trace(std::move(trace), cause);
   std::lock_guard lock(state_mutex());
   forget_handed_over();
 }
@@ -255,6 +258,19 @@ std::shared_ptr<const Program> compile_pending() {
 void launch(std::span<const ArrayPtr> arrays, std::string_view cause) {
   LaunchLock launch_lock;
   run_for(arrays, cause);
+}
+
+void launch_collectives(std::string_view cause) {
+  auto latest = [] {
+    std::lock_guard lock(state_mutex());
+    auto checks = std::views::reverse(pending_checks());
+    auto found = std::ranges::find_if(checks, [](const NodePtr& node) { return node->signature->communicates; });
+    return found == checks.end() ? nullptr : *found;
+  };
+  if (!latest()) return;
+  LaunchLock launch_lock;
+  raise_own_error();
+  if (NodePtr last = latest()) run_nodes({std::move(last)}, cause);
 }
 
 void wait() {

@@ -22,6 +22,8 @@ struct Program;
 void launch_pending(std::string_view cause);
 /// Launches what these arrays need, which the host is about to read, and the checks that were recorded before that.
 void launch(std::span<const ArrayPtr> arrays, std::string_view cause);
+/// Launches the collectives recorded so far, for which other processes may be waiting.
+void launch_collectives(std::string_view cause);
 /// Compiles what `launch_pending` would run, and leaves it pending. Null if there is nothing.
 std::shared_ptr<const Program> compile_pending();
 /// Waits for all runs.

@@ -19,10 +19,12 @@ namespace lazuli::graph {
 namespace {
 
 constexpr size_t kMostGraphs = 2048;
-// On an accelerator, the run at which a graph is compiled at the latest, and that from which the whole of a graph in
+// On an accelerator, the run at which a step is compiled at the latest, and that from which the whole of a graph in
 // segments is.
 constexpr int64_t kLatestSwitch = 256;
 constexpr int64_t kRunsInSegments = 16;
+// What a host read needs is no step unless it has this many. A few ops take longer to launch than to interpret.
+constexpr size_t kLeastStepOps = 32;
 constexpr std::string_view kNewSegment = "it is a new segment";
 constexpr std::string_view kRequested = "it is inside torch_xla.compile or torch.compile, and has recurred";
 
@@ -32,6 +34,7 @@ struct History {
   int64_t runs = 0;
   uint64_t last_use = 0;
   bool compile_failed = false;
+  bool is_a_step = false;
   /// Once a compile is in sight: each instruction's offset in the latest run, and whether it has moved.
   std::vector<int64_t> offsets{};
   std::vector<bool> dynamic_offsets{};
@@ -114,7 +117,8 @@ std::optional<int64_t> switch_point(const History& history, const Settings& sett
   if (settings.compile_policy == CompilePolicy::Never || history.compile_failed) return std::nullopt;
   if (is_requested(history.estimate, settings)) return 2;
   std::optional<int64_t> runs = history.estimate.runs_to_repay();
-  if (runtime::target().is_accelerator) return std::min(runs.value_or(kLatestSwitch) + 1, kLatestSwitch);
+  if (runtime::target().is_accelerator && history.is_a_step)
+    return std::min(runs.value_or(kLatestSwitch) + 1, kLatestSwitch);
   return runs ? std::optional(*runs + 1) : std::nullopt;
 }
 
@@ -237,6 +241,7 @@ Choice choose_tier(Trace& trace, std::string_view cause, Portion portion) {
   if (!fits(history.estimate.peak_bytes, runtime::memory_available_to_aten))
     return must_compile("the interpreter would run out of memory");
 
+  history.is_a_step = history.is_a_step || trace.ends_a_step || graph.instructions.size() >= kLeastStepOps;
   std::optional<int64_t> due = program ? std::nullopt : switch_point(history, *current);
   if (history.runs++ == 0) callbacks().before_first_interpretation(trace, cause, due);
   if (due) count("RunsTowardsCompile");

@@ -65,7 +65,8 @@ class Interpreter {
         failures->add(step.error, i);
         frame.store(instruction, std::move(step.results));
       } catch (...) {
-        if (failures == nullptr) throw;
+        // After a lost peer, each later collective would wait for the time-out.
+        if (failures == nullptr || instruction.signature->communicates) throw;
         failures->add(std::current_exception(), i);
         skip();
       }
@@ -93,7 +94,7 @@ class Interpreter {
 
   // Collectives are matched by their order, so those that a failure has stopped still run, as in a compiled program.
   void keep_up_with_peers(const SignaturePtr& signature) {
-    if (signature->get<View>() != nullptr || !method_of(signature).method->communicates) return;
+    if (!signature->communicates) return;
     for (const GraphPtr& body : signature->bodies()) {
       for (const Graph::Instruction& instruction : body->instructions) keep_up_with_peers(instruction.signature);
     }
@@ -233,7 +234,7 @@ class Interpreter {
     if (std::ranges::all_of(types, [](const auto& type) { return !type || type->type.numel() == 0; })) {
       return hlo::map_vector(types, [&](const auto& type) { return type ? allocate(*type, device_) : at::Tensor(); });
     }
-    if (method.communicates) return run_compiled_op(signature, operands, device_);
+    if (signature->communicates) return run_compiled_op(signature, operands, device_);
     if (method.aten != nullptr)
       return method.aten->run(signature, operands, {device_, deferred_ != nullptr, first_is_free_});
     // The backend's own instructions are a conversion, and the content of a storage that was never written.

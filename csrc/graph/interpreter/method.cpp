@@ -85,21 +85,15 @@ Method::Method(SignaturePtr given, std::shared_ptr<const Settings> settings)
     takes_indices = graph::takes_indices(*signature);
     const Kernel* own = interpreter_kernel_for(*settings_, *signature);
     if (own != nullptr && own->accept(*signature, signature->operands)) interpreter_kernel = own;
-    // The backend's other ops have a CPU kernel.
-    if (signature->op.starts_with("lazuli::") && !signature->aten->op->hasKernelForDispatchKey(c10::DispatchKey::CPU)) {
-      communicates = signature->op != "lazuli::custom_call";
-      if (!communicates) needs_xla = "it has a custom call";
-    }
   }
+  if (signature->op == "lazuli::custom_call") needs_xla = "it has a custom call";
   if (signature->get<Resharding>() != nullptr) needs_xla = "it has a sharding";
   if (signature->always_composite && runtime::target().is_accelerator)
     needs_xla = "it has a composite whose name the platform's compiler may know";
   if (std::ranges::any_of(kernels, &Kernel::needs_xla)) needs_xla = "it has a custom call, or a kernel that emits";
   for (const GraphPtr& body : signature->bodies()) {
     for (const Graph::Instruction& instruction : body->instructions) {
-      std::shared_ptr<const Method> inner = of(instruction.signature, settings_);
-      if (needs_xla.empty()) needs_xla = inner->needs_xla;
-      communicates = communicates || inner->communicates;
+      if (needs_xla.empty()) needs_xla = of(instruction.signature, settings_)->needs_xla;
     }
   }
 }

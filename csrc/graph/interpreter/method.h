@@ -58,7 +58,6 @@ class Method {
   const AtenOp* aten = nullptr;
   /// Why a graph that has this signature must be compiled; empty if it need not be.
   std::string_view needs_xla;
-  bool communicates = false;  // It is a collective, or has one.
   bool takes_indices = false;
 
  private:

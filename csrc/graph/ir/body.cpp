@@ -45,6 +45,8 @@ void Body::define(Signature& signature) const {
   }
   const std::vector<Graph::Instruction>& all = graph->instructions;
   signature.checks = std::ranges::any_of(all, [](const Graph::Instruction& each) { return each.signature->checks; });
+  signature.communicates =
+      std::ranges::any_of(all, [](const Graph::Instruction& each) { return each.signature->communicates; });
   signature.may_fail =
       std::ranges::any_of(all, [](const Graph::Instruction& each) { return each.signature->may_fail; });
   signature.compound = all.size() > 1 || (all.size() == 1 && all[0].signature->compound);

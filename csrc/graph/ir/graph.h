@@ -94,6 +94,8 @@ struct Trace {
   std::vector<NodePtr> nodes, checks;
   std::vector<Write> writes;
   size_t thread_count = 0;
+  /// It is all that was pending at the end of a step, and not just what a host read needs.
+  bool ends_a_step = false;
 };
 
 struct Failure {

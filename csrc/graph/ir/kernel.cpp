@@ -78,7 +78,7 @@ std::string span_name(const Signature& signature) {
 
 bool is_composite(const Settings& settings, const Signature& signature) {
   if (signature.always_composite) return true;
-  if (signature.composite.empty() || signature.get<KernelPtr>() != nullptr) return false;
+  if (signature.composite.empty() || signature.get<KernelPtr>() != nullptr || signature.communicates) return false;
   std::string_view name = std::string_view(signature.composite).substr(signature.composite.find('.') + 1);
   // "softmax" on the list covers "softmax_backward_data".
   std::string_view family = name.substr(0, std::min(name.find("_backward"), name.find("_forward")));

@@ -110,7 +110,9 @@ void define_by_lowering(Signature& signature, const lowering::Lowering& lowering
   hlo::Values results = lowering::run(lowering, call);
 
   signature.definition = &lowering;
-  signature.may_fail = signature.checks = !call.checks.empty();
+  signature.checks = !call.checks.empty();
+  signature.communicates = !call.replicas.empty();
+  signature.may_fail = signature.checks || signature.communicates;
   for (const hlo::Value& result : results) {
     auto same = std::ranges::find(operands, result.id(), &hlo::Value::id);
     signature.forwarded.push_back(same == operands.end() ? -1 : static_cast<int>(same - operands.begin()));

@@ -141,7 +141,9 @@ struct Signature {
   bool checks = false;
   /// Whether its lowering checks only Python numbers. The recorder does that instead, so they are not among those.
   bool checks_numbers = false;
-  /// Whether it has run-time checks, or a fallback.
+  /// Whether it is a collective, or has one.
+  bool communicates = false;
+  /// Whether it has run-time checks, a fallback or a collective. It then runs in its turn, even if it is not needed.
   bool may_fail = false;
   /// Whether the definition is more than one StableHLO op.
   bool compound = true;

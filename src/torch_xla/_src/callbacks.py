@@ -12,7 +12,7 @@ from torch_xla._src import config, patches
 from torch_xla._src.cluster import peers
 from torch_xla._src.composites import op_list
 from torch_xla._src.diagnostics import explain
-from torch_xla._src.patches import sparse_adam
+from torch_xla._src.patches import distributed, sparse_adam
 from torch_xla._src.runtime import compiled_region, plugins, recovery, versions, world
 
 
@@ -86,6 +86,9 @@ def install(version: Callable[[], str]) -> None:
         client_config=lambda: _client_config(version()),
         explain_error=peers.explain,
         agree_on_program=peers.agree_on_program,
+        meet_group=peers.meet_group,
+        local_rank=world.local_rank,
+        passes_whole_ops_on=distributed.passes_whole_ops_on,
         drop_lost_state=recovery.drop_lost_state,
         note_sparse_rows=sparse_adam.note_rows,
         user_line=_user_line,

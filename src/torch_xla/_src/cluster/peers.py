@@ -111,6 +111,12 @@ def _gather(group: "dist.ProcessGroupGloo", payload: bytes) -> list[bytes]:
     return [part.numpy()[:length].tobytes() for part, length in zip(parts, lengths, strict=True)]
 
 
+def meet_group(ranks: list[int]) -> None:
+    """Wait for a group's other processes. Those that no launcher has started are left to their plugin."""
+    if world.launched_count() > 1:
+        kv_store.barrier(ranks, "at a group's first collective")
+
+
 def exchange(payload: bytes) -> list[bytes]:
     """Wait for all processes, and return their payloads. The runtime must have started."""
     if _joined is None:  # No launcher started the job.

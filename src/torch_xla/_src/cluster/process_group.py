@@ -1,4 +1,4 @@
-"""The `xla` backend of `torch.distributed`, and the init method `xla://`. Importing this registers both.
+"""The `xla` backend of `torch.distributed`, and the init method `xla://`.
 
 Collectives on xla tensors become ops of the graph. CPU tensors go through gloo, and so do copies of xla tensors for
 what a graph cannot do: `send`, `recv`, `gather`, `scatter` and parts of unequal sizes, and everything under SPMD.
@@ -69,6 +69,8 @@ def _on_host(name: str, blocking: bool = True) -> Callable[..., dist.Work]:
             _XLAC.launch_collectives(f"torch.distributed's {name}")
         if name in ("all_gather_single", "reduce_scatter_single"):  # gloo knows only the concatenated form.
             args = (args[0].view(-1), args[1].reshape(-1), *args[2:])
+        if name == "barrier":  # Its options would name the xla device.
+            args, kwargs = (), {}
         copies = tree_map_only(Tensor, lambda each: each if each.is_cpu else each.detach().cpu().contiguous(), args)
         written = slice(0 if name == "send" else 1)
         with peers.explained():
@@ -122,11 +124,13 @@ class ProcessGroupXla(dist.ProcessGroup):
 
     def _reduce(self, combine: Callable[[Tensor, str, list[int]], Tensor], tensor: Tensor, opts: Any) -> Tensor:
         op: Any = _Op.SUM if opts is None else getattr(opts, "reduceOp", opts)
+        if op == _Op.RedOpType.PREMUL_SUM:
+            return combine(tensor * op.__getstate__()[1], "sum", self._ranks)
         for name, reduction in _REDUCTIONS.items():
             if op == getattr(_Op, name):
                 result = combine(tensor, reduction, self._ranks)
                 return result / self.size() if name == "AVG" else result
-        raise NotImplementedError(f"the xla backend reduces by {', '.join(_REDUCTIONS)}, but got {op.op}")
+        raise NotImplementedError(f"the xla backend reduces by PREMUL_SUM, {', '.join(_REDUCTIONS)}, but got {op.op}")
 
     def _rows(self, name: str, whole: Tensor, part: Tensor | None = None) -> Tensor:
         if whole.numel() % self.size() or (part is not None and whole.numel() != self.size() * part.numel()):
@@ -243,5 +247,7 @@ def _rendezvous(url: str, timeout: timedelta | None = None, **_: object) -> Iter
         yield dist.PrefixStore(prefix[0].decode(), kv_store.store()), world.process_index(), world.process_count()
 
 
-dist.Backend.register_backend("xla", _create_group, extended_api=True, devices=["xla"])
-dist.register_rendezvous_handler("xla", _rendezvous)
+def register() -> None:
+    """Make the backend and the init method known to PyTorch."""
+    dist.Backend.register_backend("xla", _create_group, extended_api=True, devices=["xla"])
+    dist.register_rendezvous_handler("xla", _rendezvous)

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from torch_xla import _XLAC
-from torch_xla._src.cluster import kv_store
 from torch_xla._src.runtime import world
 
 Group = Sequence[int]
@@ -19,7 +18,6 @@ _REDUCTIONS = ("sum", "mul", "and", "or", "min", "max")
 _BITWISE = {"and": torch.bitwise_and, "or": torch.bitwise_or, "xor": torch.bitwise_xor}
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SMALL = 1 << 16  # Tensors with fewer elements are cheaper to concatenate than to send one by one.
-_connected: set[tuple[int, ...]] = set()
 
 
 def own_group(caller: str, groups: Groups) -> list[int]:
@@ -47,13 +45,6 @@ def scaled(tensor: Tensor, scale: float) -> Tensor:
 
 
 def _record(name: str, tensor: Tensor, group: Group, option: str | list[int] | None = None) -> Tensor:
-    # XLA connects a group at its first collective, and gives up for good if a member is 30 seconds late.
-    if tuple(group) not in _connected and world.launched_count() > 1:
-        one = torch.ones((), device="cpu").to("xla")
-        _XLAC.launch_collectives("a group's first collective")
-        kv_store.barrier(group, "at a group's first collective")
-        _XLAC.collective("all_reduce", one, group, world.process_count(), "sum").item()
-        _connected.add(tuple(group))
     return _XLAC.collective(name, tensor.detach().to("xla"), group, world.process_count(), option).to(tensor.device)
 
 

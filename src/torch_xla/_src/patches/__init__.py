@@ -12,6 +12,7 @@ from torch_xla._src.composites import marker_kernels, markers, xla_ops
 from torch_xla._src.patches import (
     accelerator,
     control_flow,
+    distributed,
     jit,
     libraries,
     optimizers,
@@ -59,7 +60,9 @@ PATCHES = (
     Patch("marker kernels", EARLY, marker_kernels.install, "the kernels of those for xla tensors"),
     Patch("xla ops", EARLY, xla_ops.define, "torch.ops.xla"),
     Patch("exit", EARLY, _wait_at_exit, "an atexit handler"),
+    Patch("meshes", EARLY, distributed.allow_meshes, "the backend xla, DeviceMesh, and DTensor's distribute functions"),
     Patch("accelerate", EARLY, libraries.patch_accelerate, "its state, gather_object and prepare_model, once imported"),
+    Patch("FSDP2", EARLY, libraries.allow_fsdp2_in_trainer, "the states of accelerate and Trainer, once imported"),
     Patch("device maps", EARLY, libraries.name_device_in_maps, "those of transformers and accelerate, once imported"),
     Patch("Lightning", EARLY, libraries.patch_lightning, "XLAPrecision, once imported"),
     Patch("type names", LATE, accelerator.accept_type_names, "Tensor.type"),
@@ -72,6 +75,7 @@ PATCHES = (
     Patch("Adam", LATE, optimizers.fuse_adam, "torch.optim.adam._multi_tensor_adam"),
     Patch("SparseAdam", LATE, sparse_adam.allow_dense_gradients, "SparseAdam.step"),
     Patch("optimizer steps", LATE, optimizers.hook_step, "a global optimizer post-step hook"),
+    Patch("sharding", LATE, distributed.serve_sharding, "the ops of FSDP2 and DTensor, fake devices and SyncBatchNorm"),
     Patch("custom ops", LATE, registration.record_custom_ops, "CustomOpDef._register_to_dispatcher"),
     Patch(
         "quantization", LATE, registration.record_quantization_ops, "four ops of quantized_decomposed, once imported"

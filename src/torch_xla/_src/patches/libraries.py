@@ -7,10 +7,12 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import torch.distributed as dist
+
 from torch_xla import _XLAC
 from torch_xla._src.cluster import collectives
 from torch_xla._src.patches import accelerator
-from torch_xla._src.patches.import_hooks import wrap_after_import
+from torch_xla._src.patches.import_hooks import after_import, wrap_after_import
 from torch_xla._src.runtime import world
 
 Function = Callable[..., Any]
@@ -62,7 +64,7 @@ def _prepare_model(original: Function, self: Any, model: Any, *args: Any, **kwar
     evaluates = kwargs.get("evaluation_mode", args[1:2] == (True,))
     is_new = not getattr(model, "_is_accelerate_prepared", False)
     prepared = original(self, model, *args, **kwargs)
-    if self.device.type == "xla" and self.num_processes > 1 and is_new and not evaluates:
+    if self.distributed_type == "XLA" and self.num_processes > 1 and is_new and not evaluates:
         collectives.broadcast_master_param(model)
     return prepared
 
@@ -74,6 +76,47 @@ def _gather_object(original: Function, object: Any) -> Any:
     if world.world_size() == 1:
         return object
     return collectives.mesh_reduce("gather_object", object, lambda lists: [item for each in lists for item in each])
+
+
+def _start_accelerator(original: Function, state: Any, *args: Any, **kwargs: Any) -> None:
+    """It shards with FSDP2 only among GPUs, for which it calls nothing but `torch.distributed`."""
+    if getattr(kwargs.get("fsdp_plugin"), "fsdp_version", None) == 2 and not getattr(type(state), "_shared_state", None):
+        accelerate = sys.modules["accelerate.state"]
+        shared = accelerate.PartialState(kwargs.get("cpu", False))
+        if shared.backend == "xla" and shared.num_processes > 1:
+            if not dist.is_initialized():
+                dist.init_process_group("xla")
+            shared.distributed_type = accelerate.DistributedType.MULTI_GPU
+    original(state, *args, **kwargs)
+
+
+def _shards_with_fsdp2() -> bool:
+    shared = getattr(sys.modules["accelerate.state"].PartialState, "_shared_state", None) or {}
+    return bool(shared.get("backend") == "xla" and shared.get("distributed_type") == "MULTI_GPU")
+
+
+def _as_among_gpus(original: Function, *args: object, **kwargs: object) -> Any:
+    """`Trainer`'s code for xla knows no DTensors."""
+    if _hidden or not _shards_with_fsdp2():
+        return original(*args, **kwargs)
+    _hide(True)
+    try:
+        return original(*args, **kwargs)
+    finally:
+        _hide(False)
+
+
+def _patch_training_arguments(module: Any) -> None:
+    mode = module.TrainingArguments.parallel_mode
+    module.TrainingArguments.parallel_mode = property(functools.partial(_as_among_gpus, mode.fget), doc=mode.__doc__)
+
+
+def allow_fsdp2_in_trainer() -> None:
+    """accelerate and `Trainer` would take any xla device for a TPU, on which they know only PyTorch/XLA's FSDP."""
+    wrap_after_import("accelerate.state", "AcceleratorState.__init__", _start_accelerator)
+    after_import("transformers.training_args", _patch_training_arguments)
+    for method in ("save_model", "_save_optimizer_and_scheduler", "_load_optimizer_and_scheduler"):
+        wrap_after_import("transformers.trainer", f"Trainer.{method}", _as_among_gpus)
 
 
 def patch_accelerate() -> None:

@@ -126,7 +126,8 @@ def record_custom_ops() -> None:
 
     def record(definition: custom_ops.CustomOpDef) -> None:
         # PyTorch's `prims` are custom ops too, but its decompositions end in them, so they must stay plain calls.
-        if definition._namespace != "prims" and definition._qualname not in recorded:
+        # So must the op that wraps a functional collective's result.
+        if definition._namespace not in ("prims", "_c10d_functional") and definition._qualname not in recorded:
             recorded.add(definition._qualname)
             _XLAC.record_custom_op(definition._namespace, definition._name)
 

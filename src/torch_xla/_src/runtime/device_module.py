@@ -26,7 +26,7 @@ amp = SimpleNamespace(
 
 
 class Event(torch.Event):
-    """Recording one launches the pending work. With `enable_timing` it also waits for that, and notes the time."""
+    """Querying or waiting for one launches the pending work. With `enable_timing`, recording it waits for that."""
 
     def __new__(cls, enable_timing: bool = False, blocking: bool = False) -> Any:
         return torch.Event("xla", enable_timing=enable_timing, blocking=blocking)  # Its methods refuse a subclass.

@@ -5,15 +5,16 @@ import torch
 from torch_xla import _XLAC
 from torch_xla._src import config
 from torch_xla._src.config import Undo
+from torch_xla._src.runtime import world
 
 DeviceLike = torch.device | str | int | None
 
 
 def device(index: int | None = None) -> torch.device:
-    """Return the xla device with this index, by default the current one."""
-    if index is not None and not 0 <= index < device_count():
+    """Return the xla device with this index, by default the current one. The local rank is another name for it."""
+    if index is not None and not 0 <= index < device_count() and index != world.local_rank():
         raise IndexError(f"expected an xla device index below {device_count()}, but got {index}")
-    return torch.device("xla", index or 0)
+    return torch.device("xla", 0)
 
 
 def resolve(which: DeviceLike) -> torch.device:

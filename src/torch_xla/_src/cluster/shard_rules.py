@@ -1,0 +1,92 @@
+"""How DTensor may split the whole ops along one axis of a mesh. It chooses the way that moves least.
+
+A way is written as the results' placements, and then the arguments': a number is the dimension that is sharded.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+_R, _P = "replicated", "partial"
+_Way = tuple[list[int | str | None], list[int | str]]
+
+
+def _linear(x: Any, *_: Any) -> Iterator[_Way]:
+    last = x.ndim - 1
+    yield from (([dim], [dim, _R, _R]) for dim in range(last))
+    yield [last], [_R, 0, 0]
+    yield [_P], [last, 1, _P]
+
+
+def _linear_backward(grad: Any, *_: Any) -> Iterator[_Way]:
+    last = grad.ndim - 1
+    yield from (([dim, _P, _P], [dim, dim, _R]) for dim in range(last))
+    yield [_P, 0, 0], [last, _R, 0]
+    yield [last, 1, _R], [_R, last, 1]
+
+
+def _rms_norm(x: Any, shape: list[int], *_: Any) -> Iterator[_Way]:
+    yield from (([dim], [dim, _R]) for dim in range(x.ndim - len(shape)))
+
+
+def _rms_norm_backward(grad: Any, x: Any, shape: list[int], *_: Any) -> Iterator[_Way]:
+    yield from (([dim, _P], [dim, dim, _R]) for dim in range(x.ndim - len(shape)))
+
+
+def _batch_and_heads(query: Any, key: Any, mask: Any) -> Iterator[tuple[int, int | str]]:
+    """With the mask's placement. Grouped heads must stay with their keys."""
+    for dim in (0, 1):
+        if query.shape[dim] == key.shape[dim] or key.shape[dim] % query.mesh.size() == 0:
+            yield dim, dim if mask is not None and mask.shape[dim] > 1 else _R
+
+
+def _attention(query: Any, key: Any, value: Any, mask: Any, *_: Any) -> Iterator[_Way]:
+    yield from (([dim, dim], [dim, dim, dim, masked]) for dim, masked in _batch_and_heads(query, key, mask))
+
+
+def _attention_backward(grad: Any, query: Any, key: Any, value: Any, mask: Any, *_: Any) -> Iterator[_Way]:
+    for dim, masked in _batch_and_heads(query, key, mask):
+        yield [dim, dim, dim, _P if masked == _R else dim], [dim, dim, dim, dim, masked, dim, dim]
+
+
+# With the results that a call has.
+_RULES: dict[str, tuple[Callable[..., Iterator[_Way]], Callable[..., list[bool]]]] = {
+    "linear": (_linear, lambda *_: [True]),
+    "linear_backward": (_linear_backward, lambda *arguments: arguments[3]),
+    "rms_norm": (_rms_norm, lambda *_: [True]),
+    "rms_norm_backward": (_rms_norm_backward, lambda *arguments: [True, arguments[3] is not None]),
+    "scaled_dot_product_attention": (_attention, lambda *_: [True, True]),
+    "scaled_dot_product_attention_backward": (_attention_backward, lambda *arguments: [True] * 3 + [arguments[9]]),
+}
+
+
+def register() -> None:
+    """Give DTensor the rules."""
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+    from torch.distributed.tensor._op_schema import RuntimeSchemaInfo
+    from torch.distributed.tensor.experimental import register_sharding
+
+    def placement(word: int | str | None) -> Any:
+        return Shard(word) if isinstance(word, int) else Replicate() if word == _R else Partial()
+
+    def add(op: Any, rule: Callable[..., Iterator[_Way]], results_of: Callable[..., list[bool]]) -> None:
+        tensors = [i for i, each in enumerate(op._schema.arguments) if "Tensor" in str(each.type)]
+
+        def ways(*arguments: Any) -> list[tuple[list[Any], list[Any]]]:
+            has_results, given = results_of(*arguments), [arguments[i] is not None for i in tensors]
+            whole: _Way = [_R] * len(has_results), [_R] * len(given)
+            return [
+                (
+                    [placement(word) if has else None for word, has in zip(results, has_results, strict=True)],
+                    [placement(word) for word, has in zip(operands, given, strict=True) if has],
+                )
+                for results, operands in (whole, *rule(*arguments))
+            ]
+
+        register_sharding(op)(ways)
+        # Every argument that is no tensor takes part in the key of DTensor's cache.
+        DTensor._op_dispatcher.sharding_propagator.op_to_schema_info[op] = RuntimeSchemaInfo(0, needs_pytree=False)
+
+    for name, parts in _RULES.items():
+        add(getattr(torch.ops.lazuli, name).default, *parts)
