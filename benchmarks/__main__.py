@@ -21,6 +21,7 @@ import torch
 from benchmarks import chart, machine, report, whole_jobs
 from benchmarks.described_gpu import stand_in
 from benchmarks.jobs import JOBS
+from benchmarks.parallelism import PARALLELISMS, SHARDED
 from benchmarks.worker import Worker, time_in_turns
 from benchmarks.workloads import BACKENDS, FOR_GPUS, ON_GPU, STANDARD, WORKLOADS
 
@@ -41,7 +42,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--peers", default="eager,inductor", help="the backends to compare it with (default: eager,inductor)")
     add("--autocast", action="store_true", help="run every backend under bfloat16 autocast")
     add("--threads", type=int, help="the number of cores to use (default: all)")
-    add("--processes", type=int, default=1, help="share the cores and the batch among this many, with DDP")
+    add("--processes", type=int, default=1, help="share the cores and the batch among this many")
+    add("--parallelism", choices=PARALLELISMS, default="ddp", help="how the processes share them (default: ddp)")
     add("--batch-multiplier", type=float, default=1, metavar="X", help="scale each workload's batch size")
     add("--rounds", type=int, help="the bursts for each backend (default: 9), or the runs of a job (default: 3)")
     add("--burst", type=float, default=0.5, metavar="SECONDS", help="the length of a burst (default: 0.5)")
@@ -54,7 +56,7 @@ def parse_arguments() -> argparse.Namespace:
         args.rounds = 9 if args.jobs is None else 3
     if args.workloads == ["all"]:
         args.workloads = [name for name in WORKLOADS if ON_GPU or name not in FOR_GPUS]
-    args.workloads = args.workloads or (["mlp"] if args.memory else list(STANDARD))
+    args.workloads = args.workloads or list(["mlp"] if args.memory else STANDARD if args.parallelism == "ddp" else SHARDED)
     peers = [peer.strip() for peer in args.peers.split(",")]
     for kind, names, known in (("workload", args.workloads, WORKLOADS), ("peer", peers, BACKENDS)):
         if unknown := [name for name in names if name not in known]:
@@ -67,6 +69,8 @@ def parse_arguments() -> argparse.Namespace:
             parser.error(f"--{option.replace('_', '-')} must be positive")
     if args.processes > 1 and any(WORKLOADS[name].cache for name in args.workloads):
         parser.error("--processes needs a training workload")
+    if args.parallelism != "ddp" and (args.processes == 1 or not set(args.workloads) <= set(SHARDED)):
+        parser.error(f"--parallelism {args.parallelism} needs --processes, and workloads among {', '.join(SHARDED)}")
     if ON_GPU and not torch.cuda.is_available():
         parser.error("with PJRT_DEVICE=CUDA the peers run on CUDA, which needs a GPU and a CUDA build of torch")
     if ON_GPU and (args.jobs is not None or args.processes > 1):
@@ -86,7 +90,7 @@ def limit_threads(count: int) -> None:
 
 def start(name: str, backend: str, args: argparse.Namespace) -> Worker:
     settings = {"name": name, "backend": backend, "autocast": args.autocast, "batch_multiplier": args.batch_multiplier}
-    return Worker(args.processes, **settings)
+    return Worker(args.processes, **settings, **({"parallelism": args.parallelism} if args.processes > 1 else {}))
 
 
 def measure(name: str, args: argparse.Namespace) -> report.Result:
@@ -133,7 +137,7 @@ def main() -> int:
     if args.batch_multiplier != 1:
         setting += f", batches times {args.batch_multiplier:g}"
     if args.processes > 1:
-        setting += f", DDP on {args.processes} processes"
+        setting += f", {args.parallelism} on {args.processes} processes"
     if args.plugin:
         os.environ.update(stand_in("ACME"), XLA_ATEN_DEVICE=args.plugin)
     if args.jobs is not None:

@@ -171,8 +171,7 @@ def _serve() -> None:
     os.dup2(2, 1)  # Whatever libraries print must not mix with the replies.
     settings, rank, size = json.loads(sys.argv[1]), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     if size > 1:
-        if on_xla := settings["backend"].startswith("xla"):
-            import torch_xla.distributed.xla_backend
+        on_xla = settings["backend"].startswith("xla")
         dist.init_process_group("xla" if on_xla else "gloo", sys.argv[2], rank=rank, world_size=size)
     if settings["backend"].startswith("xla"):
         import torch_xla

@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from benchmarks.parallelism import by_class, divide
+
 Batch = dict[str, torch.Tensor]
 BACKENDS = (
     "xla",
@@ -218,10 +220,10 @@ def steps_in(seconds: float, step: Callable[[], object]) -> int:
 class TrainingStep:
     """Calling it runs one step to the end and returns the loss. The baselines get fused AdamW, their fastest.
 
-    In a process group, the model is wrapped in `DistributedDataParallel`, and each process has its part of the batch.
+    In a process group, the model and the batch are divided as `parallelism` says.
     """
 
-    def __init__(self, name: str, backend: str, autocast: bool = False, batch_multiplier: float = 1) -> None:
+    def __init__(self, name: str, backend: str, autocast: bool = False, batch_multiplier: float = 1, parallelism: str = "ddp") -> None:
         on_xla = backend.startswith("xla")
         self.device = "xla" if on_xla else PEER_DEVICE
         self._sync: Callable[[], None] = lambda: None
@@ -242,10 +244,9 @@ class TrainingStep:
             batch["pixel_values"] = batch["pixel_values"].to(memory_format=torch.channels_last)
         self.model = model.to(self.device)
         if dist.is_initialized():
-            self.model = nn.parallel.DistributedDataParallel(self.model)
-            batch = {key: value.tensor_split(dist.get_world_size())[dist.get_rank()] for key, value in batch.items()}
+            self.model, batch = divide(self.model, batch, parallelism, self.device)
         self.batch = {key: value.to(self.device) for key, value in batch.items()}
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-4, fused=None if on_xla else True)
+        self.optimizer = torch.optim.AdamW(by_class(self.model.parameters()), lr=1e-4, fused=None if on_xla else True)
         compiler = {"inductor": "inductor", "xla-compiled": "openxla"}.get(backend)
         self._forward = torch.compile(self.model, backend=compiler) if compiler else self.model
         self._autocast = autocast and backend != "xla-float32"  # The float32 baseline for autocast.

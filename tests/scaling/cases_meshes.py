@@ -24,6 +24,7 @@ from torch.testing import assert_close
 
 import torch_xla
 import torch_xla.debug.metrics as met
+import torch_xla.distributed.spmd as xs
 from tests.helpers import compiles, times
 
 RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -35,7 +36,7 @@ on_four = pytest.mark.skipif(SIZE != 4, reason="is for four processes")
 
 @pytest.fixture(scope="module")
 def meshes():
-    """By device, with the axes `replicas`, `data` and `model`. The first one starts the default group."""
+    """Return a function that gives the mesh of a device and a shape. The first one starts the default group."""
     made = {}
 
     def get(device, *shape):
@@ -205,7 +206,8 @@ def test_tensor_and_sequence_parallelism_train_in_whole_steps(meshes, autocast):
         with tp.loss_parallel():
             return train(model, device, range(4), data_rank=0)
 
-    assert_same_as_gloo(program, 3e-2 if autocast else 1e-4)
+    with torch_xla.set_composites("all"):
+        assert_same_as_gloo(program, 3e-2 if autocast else 1e-4)
     assert all(map(calls_of, ("linear", "linear_backward", "rms_norm_backward", "scaled_dot_product_attention")))
 
 
@@ -221,6 +223,23 @@ def test_fully_shard_on_a_mesh_of_two_dimensions(meshes, form):
             return train(model, device, range(4), data_rank=RANK // 2)
 
     assert_same_as_gloo(program)
+
+
+@on_two
+@pytest.mark.parametrize("dtype", [None, torch.float16])
+def test_xla_neither_merges_the_all_gathers_nor_holds_them_all(meshes, dtype):
+    blocks = [nn.Sequential(nn.Linear(256, 256), nn.GELU(), nn.Linear(256, 256)) for _ in range(12)]
+    model = nn.Sequential(*blocks).to("xla").requires_grad_(False)  # So that no gradient blurs the count.
+    whole = sum(each.nbytes for each in model.parameters())
+    for module in (*blocks, model):
+        fully_shard(module, mesh=meshes("xla", 2), mp_policy=MixedPrecisionPolicy(dtype))
+    for _ in range(2):
+        torch_xla.sync()
+        x = torch.randn(4, 256).to("xla").requires_grad_()
+        model(x).sum().backward()
+    step = xs.debugging.compile_pending()
+    assert step.hlo.count(" all-gather(") == 24
+    assert step.peak_bytes - step.argument_bytes < whole / 3
 
 
 @on_two
@@ -335,8 +354,8 @@ def test_a_functional_collective_frees_its_result(is_used):
 
 @on_two
 @pytest.mark.usefixtures("tier")
+@pytest.mark.parametrize("parallelism", ["by hand", "ddp", "tensor", "fully_shard"])
 @pytest.mark.parametrize("form", ["replay", "torch.compile"])
-@pytest.mark.parametrize("parallelism", ["by hand", "tensor", "fully_shard"])
 def test_collectives_work_inside_a_captured_step(meshes, form, parallelism):
     def program(device):
         model, mesh = network(device), meshes(device, 2)
@@ -344,6 +363,8 @@ def test_collectives_work_inside_a_captured_step(meshes, form, parallelism):
             tp.parallelize_module(model, mesh, {"*.mix": tp.ColwiseParallel(), "*.out": tp.RowwiseParallel()})
         if parallelism == "fully_shard":
             shard_fully(model, mesh=mesh)
+        if parallelism == "ddp":
+            model = nn.parallel.DistributedDataParallel(model, process_group=mesh.get_group())
         optimizer = torch.optim.SGD(model.parameters(), 0.1, foreach=False)
 
         def forward(ids):
@@ -353,10 +374,10 @@ def test_collectives_work_inside_a_captured_step(meshes, form, parallelism):
             return loss, total
 
         def step(ids):
-            optimizer.zero_grad()
             loss, total = forward(ids)
             loss.backward()
             optimizer.step()
+            optimizer.zero_grad()
             return total
 
         if device == "xla" and form == "replay":
@@ -366,5 +387,9 @@ def test_collectives_work_inside_a_captured_step(meshes, form, parallelism):
             forward = torch.compile(forward)
         return [step(batch(device, 2 * i + RANK * (parallelism != "tensor"))).item() for i in range(6)]
 
+    if form == "replay" and parallelism != "by hand":
+        with pytest.raises(torch_xla.UnreplayableError, match=r"DistributedDataParallel|\.grad at each call"):
+            program("xla")
+        return
     assert_same_as_gloo(program)
     assert form != "replay" or met.counter_value("ReplayedSteps") >= 3

@@ -32,6 +32,13 @@ def test_replicas(processes):
     assert output.count(" passed") == processes
 
 
+@pytest.mark.parametrize("processes", [2, 4])
+@pytest.mark.cpu_platform("collectives between processes")
+def test_meshes_of_processes(processes, tmp_path):
+    environment = {"PJRT_DEVICE": "CPU", "XLA_PEER_TIMEOUT": "120", "SHARED": str(tmp_path), "GLOO_SOCKET_IFNAME": "lo"}
+    assert torchrun(*pytest_on("meshes"), "-x", processes=processes, **environment).count(" passed") == processes
+
+
 @pytest.mark.cpu_platform("collectives between processes")
 def test_one_mesh_over_two_processes(tmp_path):
     environment = {"PJRT_DEVICE": "CPU", "CPU_NUM_DEVICES": "2", "XLA_PEER_TIMEOUT": "120", "SHARED": str(tmp_path)}

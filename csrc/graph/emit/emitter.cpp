@@ -187,6 +187,7 @@ Slots Emitter::emit_graph(const Graph& graph, Slots inputs, const std::function<
   }
   Slots results;
   LaterUpdates updates(graph);
+  std::vector<bool> packs = packs_inputs_for_a_collective(graph);
   std::vector<size_t> first_ops;  // For each instruction, how many ops the block had before it.
   std::vector<int> chains;        // For each result, how many instructions XLA could fuse to make it.
   auto gather = [&](std::span<const int> ids) {
@@ -206,6 +207,9 @@ Slots Emitter::emit_graph(const Graph& graph, Slots inputs, const std::function<
     Function::current().location = location_of(instruction);
     lowering::Offset offset = offset_of ? offset_of(i) : instruction.offset;
     Slots operands = gather(graph.operands_of(instruction));
+    for (size_t k = 0; packs[i] && k < operands.size(); ++k) {
+      if (graph.operands_of(instruction)[k] < 0) read_after_collectives(operands[k]);
+    }
     auto emit = [&](const Slots& slots) {
       if (reshards) return Slots{emit_resharding(signature, slots[0])};
       if (is_assignment(signature)) return Slots{{.value = slots[1].value, .sharding = slots[1].sharding}};
@@ -316,17 +320,9 @@ Slots Emitter::emit_definition(const Signature& signature, const Slots& operands
   const auto* lowering = std::get<const lowering::Lowering*>(signature.definition);
   if (signature.has_products) hlo::target().precision = precision_of(signature);
   lowering::LoweringCall call = make_call(signature, values_of(operands));
-  // A collective may overlap the work since the one before it. If it began sooner, all of a sharded model's weights
-  // could be gathered at once.
-  if (signature.communicates)
-    std::ranges::copy_if(Values{token_, earlier_product_}, std::back_inserter(call.after), &Value::defined);
   Slots results;
-  for (Value& value : lowering::run(*lowering, call)) results.push_back({std::move(value)});
-  if (signature.communicates) {
-    interface.placement.replicas = call.replicas;
-    token_ = call.after[0];
-    earlier_product_ = std::exchange(product_, {});
-  }
+  for (Value& value : signature.communicates ? run_collective(*lowering, call) : lowering::run(*lowering, call))
+    results.push_back({std::move(value)});
   if (!reports_checks() || signature.checks_numbers) return results;
   for (const lowering::Check& check : call.checks) {
     using Kind = Interface::Check::Kind;

@@ -90,6 +90,11 @@ class Emitter {
   void note_checks();
   void apply_guards(const Signature& signature, const Slots& operands, Slots& results, size_t earlier_ops);
 
+  // In collectives.cpp.
+  hlo::Values run_collective(const lowering::Lowering& lowering, lowering::LoweringCall& call);
+  /// Otherwise XLA would pack a block's shards once for both its all-gathers, and keep that copy in between.
+  void read_after_collectives(Slot& input) const;
+
   // In kernel_call.cpp.
   std::optional<Slots> emit_kernel(const Kernel& kernel, const Signature& signature, const Slots& operands);
   static std::vector<Geometry> offer(const Signature& signature, const Slots& operands);
@@ -135,6 +140,9 @@ class Emitter {
   uint64_t next_value_number_ = 1;
   uint64_t instruction_number_ = 0;  // The value number of the first result of the instruction that is being emitted.
 };
+
+/// For each instruction, whether it only prepares the graph's inputs for a collective, as by casting and joining them.
+std::vector<bool> packs_inputs_for_a_collective(const Graph& graph);
 
 hlo::Values values_of(const Slots& slots);
 /// Spreads values over a signature's results, some of which may be None.

@@ -17,7 +17,9 @@ def _all_gather_copy_in(inputs: list[Tensor], output: Tensor, *_: object) -> tup
 
 
 def _split_with_sizes_copy(whole: Tensor, sizes: Sequence[int], dim: int = 0, *, out: list[Tensor]) -> None:
-    for destination, part in zip(out, torch.split(whole, list(sizes), dim), strict=True):
+    """Without the barrier XLA would read a bias in the whole, as late as the backward pass, and so keep all of it."""
+    parts = torch.ops.lazuli.optimization_barrier(torch.split(whole, list(sizes), dim))
+    for destination, part in zip(out, parts, strict=True):
         destination.copy_(part)
 
 

@@ -92,7 +92,7 @@ def _start_accelerator(original: Function, state: Any, *args: Any, **kwargs: Any
 
 def _shards_with_fsdp2() -> bool:
     shared = getattr(sys.modules["accelerate.state"].PartialState, "_shared_state", None) or {}
-    return bool(shared.get("backend") == "xla" and shared.get("distributed_type") == "MULTI_GPU")
+    return bool(shared.get("backend") == "xla" and shared.get("distributed_type") == "FSDP")
 
 
 def _as_among_gpus(original: Function, *args: object, **kwargs: object) -> Any:
@@ -107,8 +107,14 @@ def _as_among_gpus(original: Function, *args: object, **kwargs: object) -> Any:
 
 
 def _patch_training_arguments(module: Any) -> None:
-    mode = module.TrainingArguments.parallel_mode
-    module.TrainingArguments.parallel_mode = property(functools.partial(_as_among_gpus, mode.fget), doc=mode.__doc__)
+    original = module.TrainingArguments.parallel_mode
+
+    def parallel_mode(self: Any) -> Any:
+        mode, options = original.fget(self), self.fsdp_config
+        wants_fsdp2 = self.fsdp and isinstance(options, dict) and not options.get("xla") and options.get("version", 2) == 2
+        return module.ParallelMode.DISTRIBUTED if mode.name == "TPU" and wants_fsdp2 and self.world_size > 1 else mode
+
+    module.TrainingArguments.parallel_mode = property(parallel_mode, doc=original.__doc__)
 
 
 def allow_fsdp2_in_trainer() -> None:

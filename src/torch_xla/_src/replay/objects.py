@@ -23,6 +23,8 @@ class Object:
             self.table = self.lookup(value, "__dict__")
         if self.is_class:
             self.table = gc.get_referents(self.table)[0]  # It is behind a proxy.
+        elif not isinstance(self.table, dict):  # An alias such as `list[int]` shows its class's.
+            self.table = None
         members = (item for base in kind.__mro__[::-1] if "__slots__" in vars(base) for item in vars(base).items())
         self.slots = {name: each for name, each in members if type(each) is types.MemberDescriptorType}
         namespace = "__module__" if self.is_class else "__name__" if issubclass(kind, types.ModuleType) else None

@@ -26,6 +26,7 @@ from torch_xla._src.replay.tracing import Step, Tracer, UnreplayableError
 from torch_xla._src.replay.variables import Variables
 
 _STEP_OF_OPTIMIZER = Optimizer.profile_hook_step(id).__code__
+_FORWARD_OF_DDP = torch.nn.parallel.DistributedDataParallel.forward.__code__
 _UNSCHEDULED = ("params", "step", *adam.SWITCHES)
 
 
@@ -177,6 +178,8 @@ class Recorder:
         if frame.f_code is _STEP_OF_OPTIMIZER:
             args, kwargs = frame.f_locals["args"], frame.f_locals["kwargs"]
             return self._step_optimizer(args[0], [*args[1:], *kwargs.values()], frame)
+        if frame.f_code is _FORWARD_OF_DDP:  # Its state is in C++, and changes after the first step.
+            raise self._step.error(self._state.line, "calls DistributedDataParallel; average with xm.reduce_gradients")
         if frame.f_code.co_name != "step" or not frame.f_code.co_argcount:
             return None
         arguments = inspect.getargvalues(frame)
