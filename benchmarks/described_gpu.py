@@ -104,17 +104,16 @@ class Compiled:
 
 
 @functools.cache
-def _device() -> Any:
+def _plugin() -> Any:
     from jaxlib import xla_client
 
     library = _folder_of("jax_plugins.xla_cuda13") / "xla_cuda_plugin.so"
     plugin = xla_client.load_pjrt_plugin_dynamically("described", str(library))  # The stand-in is "cuda".
     xla_client.initialize_pjrt_plugin("described")
-    topology = xla_client.make_c_api_device_topology(plugin, "", target_config=H100, topology="1x1x1")
-    return topology._make_compile_only_devices()[0]
+    return plugin
 
 
-def compile_module(text: str) -> Compiled:
+def compile_module(text: str, replicas: int = 1) -> Compiled:
     """Compile a module's text with the options of the CUDA platform."""
     from jaxlib import xla_client
     from jaxlib.mlir import ir
@@ -127,11 +126,14 @@ def compile_module(text: str) -> Compiled:
     stablehlo.register_dialect(context)
     chlo.register_dialect(context)
     module, given = ir.Module.parse(text, context), xla_client.CompileOptions()
+    topology = xla_client.make_c_api_device_topology(_plugin(), "", target_config=H100, topology=f"1x1x{replicas}")
+    devices = tuple(topology._make_compile_only_devices())
+    given.num_replicas = replicas
     toolkit = str(_folder_of("nvidia.cu13"))  # For ptxas and libdevice.
     with tempfile.TemporaryDirectory() as dump:
         ours = torch_xla._XLAC.cuda_compile_options() | {"xla_gpu_cuda_data_dir": toolkit, "xla_dump_to": dump}
         given.env_option_overrides = list(ours.items())
-        program = _device().client.compile(module, xla_client.DeviceList((_device(),)), given)
+        program = devices[0].client.compile(module, xla_client.DeviceList(devices), given)
         thunks = max(Path(dump).glob("*thunk_sequence*.txt"), key=lambda path: path.stat().st_mtime_ns).read_text()
     memory = program.get_compiled_memory_stats()
     kept = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes

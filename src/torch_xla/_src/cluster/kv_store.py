@@ -41,7 +41,7 @@ def listen(host: str, port: int = 0) -> socket.socket:
 
 def own_address() -> str:
     """Return the address at which the other processes reach this one: loopback, unless some are on other hosts."""
-    if world.process_count() == config.LOCAL_WORLD_SIZE.get():
+    if world.process_count() in (1, config.LOCAL_WORLD_SIZE.get()):
         # On a single host, torchrun puts the host's own name in MASTER_ADDR.
         with contextlib.suppress(ValueError):
             if ipaddress.ip_address(_master()[0]).is_loopback:

@@ -29,6 +29,16 @@ _REDUCTIONS = {"SUM": "sum", "AVG": "sum", "PRODUCT": "mul", "MIN": "min", "MAX"
 _REDUCTIONS |= {"BAND": "and", "BOR": "or", "BXOR": "xor"}
 
 
+# What torch 2.11 and 2.12 call these methods.
+_OLDER_NAMES = {
+    "all_gather_single": "_allgather_base",
+    "all_gather_single_coalesced": "allgather_into_tensor_coalesced",
+    "reduce_scatter_single": "_reduce_scatter_base",
+    "reduce_scatter_single_coalesced": "reduce_scatter_tensor_coalesced",
+    "all_to_all_single": "alltoall_base",
+}
+
+
 def _finished(outputs: object) -> dist.Work:
     future: torch.futures.Future[list[Tensor]] = torch.futures.Future()
     future.set_result(tensors_in(outputs))
@@ -74,7 +84,7 @@ def _on_host(name: str, blocking: bool = True) -> Callable[..., dist.Work]:
         copies = tree_map_only(Tensor, lambda each: each if each.is_cpu else each.detach().cpu().contiguous(), args)
         written = slice(0 if name == "send" else 1)
         with peers.explained():
-            started = getattr(self._host, name)(*copies, **kwargs)
+            started = getattr(self._host, name if hasattr(self._host, name) else _OLDER_NAMES[name])(*copies, **kwargs)
         work = _HostWork(started, tensors_in(args[written]), tensors_in(copies[written]))
         return _finished(args[written]) if blocking and work.wait() else work
 
@@ -209,6 +219,10 @@ class ProcessGroupXla(dist.ProcessGroup):
     send = _on_host("send", blocking=False)
     recv = _on_host("recv", blocking=False)
     recv_anysource = _on_host("recv_anysource", blocking=False)
+
+
+for _name, _older in _OLDER_NAMES.items():
+    setattr(ProcessGroupXla, _older, getattr(ProcessGroupXla, _name))
 
 
 def _take_settings(rank: int, size: int, timeout: timedelta | None) -> None:
