@@ -56,7 +56,9 @@ def parse_arguments() -> argparse.Namespace:
         args.rounds = 9 if args.jobs is None else 3
     if args.workloads == ["all"]:
         args.workloads = [name for name in WORKLOADS if ON_GPU or name not in FOR_GPUS]
-    args.workloads = args.workloads or list(["mlp"] if args.memory else STANDARD if args.parallelism == "ddp" else SHARDED)
+    args.workloads = args.workloads or list(
+        ["mlp"] if args.memory else STANDARD if args.parallelism == "ddp" else SHARDED
+    )
     peers = [peer.strip() for peer in args.peers.split(",")]
     for kind, names, known in (("workload", args.workloads, WORKLOADS), ("peer", peers, BACKENDS)):
         if unknown := [name for name in names if name not in known]:

@@ -31,7 +31,9 @@ class Collectives:
         if op is None:
             result = torch.ops.lazuli.all_gather(input_tensor, RANKS, RANKS)
         else:
-            result = torch.ops.lazuli.reduce_scatter(input_tensor.view(len(RANKS), -1), RANKS, RANKS, "sum") / len(RANKS)
+            result = torch.ops.lazuli.reduce_scatter(input_tensor.view(len(RANKS), -1), RANKS, RANKS, "sum") / len(
+                RANKS
+            )
         output_tensor.copy_(result.flatten())
 
 

@@ -223,7 +223,9 @@ class TrainingStep:
     In a process group, the model and the batch are divided as `parallelism` says.
     """
 
-    def __init__(self, name: str, backend: str, autocast: bool = False, batch_multiplier: float = 1, parallelism: str = "ddp") -> None:
+    def __init__(
+        self, name: str, backend: str, autocast: bool = False, batch_multiplier: float = 1, parallelism: str = "ddp"
+    ) -> None:
         on_xla = backend.startswith("xla")
         self.device = "xla" if on_xla else PEER_DEVICE
         self._sync: Callable[[], None] = lambda: None

@@ -1,5 +1,7 @@
 // Scaled dot-product attention on [batch, heads, tokens, features], with the softmax in the opmath type.
-#include "lowering/numerics.h"
+// Large scores are computed for a chunk of queries at a time, so that memory is linear in the tokens.
+#include "lowering/chunk_sizes.h"
+#include "lowering/chunks.h"
 #include "lowering/random.h"
 
 namespace lazuli::lowering {
@@ -33,7 +35,7 @@ struct Attended {
   Value weights, logsumexp;
 };
 
-Attended attend(V query, V key, const OptionalValue& mask, bool is_causal, double scale) {
+Attended attend(const Chunk& chunk, V query, V key, const OptionalValue& mask, bool is_causal, double scale) {
   // Safeguards would make a GPU store the weights twice. Only an inexact scaling needs one: if that were contracted,
   // a row's greatest score would not cancel.
   int exponent = 0;
@@ -42,48 +44,76 @@ Attended attend(V query, V key, const OptionalValue& mask, bool is_causal, doubl
   target().needs_safeguards = false;
   Value never = lowest(scores.dtype());
   // Eager turns a boolean mask into an additive one, so NaN in a masked score still propagates.
-  if (mask) scores = scores + (mask->dtype() == DType::Bool ? where(*mask, 0, never) : convert(*mask, scores.dtype()));
+  if (mask) {
+    Value bias = chunk.of(*mask, kRows);
+    scores = scores + (bias.dtype() == DType::Bool ? where(bias, 0, never) : convert(bias, scores.dtype()));
+  }
   if (is_causal) {
     Type pairs{DType::I32, {query.size(kRows), key.size(kRows)}};
-    scores = where(iota(pairs, 1) <= iota(pairs, 0), scores, never);
+    scores = where(iota(pairs, 1) <= chunk.among_all(iota(pairs, 0)), scores, never);
   }
   Softmax softmax = Softmax::safe(scores, {kColumns});
   return {softmax.probabilities(), softmax.logsumexp()};
 }
 
-Value dropout(V x, V probability, V seed) {
-  Value keep = dropout_uniform(bitcast(seed, DType::U64), {DType::F32, x.shape()}) >= convert(probability, DType::F32);
+Value dropout(const Chunk& chunk, V x, V probability, V seed) {
+  Value keep =
+      dropout_uniform(bitcast(seed, DType::U64), {DType::F32, x.shape()}, &chunk) >= convert(probability, DType::F32);
   return where(keep, x * (1 / (1 - convert(probability, x.dtype()))), 0);
+}
+
+Values fold_queries(V query, V key, const Types& state,
+                    const std::function<Values(const Chunk&, const Values&)>& step) {
+  int64_t queries = query.size(kRows);
+  return fold_chunks(queries, queries_per_chunk(queries, query.size(0) * query.size(kHeads) * key.size(kRows)), state,
+                     step);
 }
 
 LOWER("lazuli::scaled_dot_product_attention",
       [](V query, V key, V value, const OptionalValue& mask, bool is_causal, double scale, V dropout_p, V seed) {
         constexpr size_t kDropoutArgument = 6;
-        auto [weights, logsumexp] = attend(query, repeat_heads(key, query), mask, is_causal, scale);
-        if (!is_constant(kDropoutArgument)) weights = dropout(weights, dropout_p, seed);
-        return Values{contract(weights, kColumns, repeat_heads(value, query), kRows),
-                      reshape(logsumexp, result_type(1).shape)};
+        Value keys = repeat_heads(key, query);
+        Value values = repeat_heads(value, query);
+        return fold_queries(query, key, {result_type(0), result_type(1)}, [&](const Chunk& chunk, const Values& all) {
+          auto [weights, logsumexp] = attend(chunk, chunk.of(query, kRows), keys, mask, is_causal, scale);
+          if (!is_constant(kDropoutArgument)) weights = dropout(chunk, weights, dropout_p, seed);
+          return Values{chunk.put(all[0], contract(weights, kColumns, values, kRows), kRows),
+                        chunk.put(all[1], reshape(logsumexp, pick(logsumexp.shape(), {0, kHeads, kRows})), kRows)};
+        });
       });
+
+// `total` is the gradient of the mask so far.
+Value add_to_mask(const Chunk& chunk, V total, V grad_scores) {
+  Ints shared = all_dims(total);
+  std::erase_if(shared, [&](int64_t dim) { return total.size(dim) != 1; });
+  if (total.size(kRows) != 1) return chunk.put(total, sum(grad_scores, shared, true), kRows);
+  return chunk.add(total, sum(chunk.unless_repeated(grad_scores, kRows), shared, true));
+}
 
 // Recomputes the softmax and ignores `logsumexp`, in which a row masked by the least finite number has lost its sum.
 LOWER("lazuli::scaled_dot_product_attention_backward",
       [](V grad, V query, V key, V value, const OptionalValue& mask, V /*output*/, V /*logsumexp*/, bool is_causal,
          double scale, bool mask_requires_grad, V dropout_p, V seed) {
         constexpr size_t kDropoutArgument = 10;
-        auto drop = [&](V x) { return is_constant(kDropoutArgument) ? x : dropout(x, dropout_p, seed); };
         Value keys = repeat_heads(key, query);
-        Value weights = attend(query, keys, mask, is_causal, scale).weights;
-        Value grad_weights = drop(contract(grad, kColumns, repeat_heads(value, query), kColumns));
-        Value grad_scores = softmax_backward(grad_weights, weights, {kColumns});
-        Value grad_mask;
-        if (mask_requires_grad) {
-          Ints shared = all_dims(grad_scores);
-          std::erase_if(shared, [&](int64_t dim) { return mask.value().size(dim) == grad_scores.size(dim); });
-          grad_mask = sum(grad_scores, shared, true);
-        }
-        return Values{contract(grad_scores, kColumns, keys, kRows) * scale,
-                      sum_heads(contract(grad_scores, kRows, query, kRows) * scale, key),
-                      sum_heads(contract(drop(weights), kRows, grad, kRows), value), grad_mask};
+        Value values = repeat_heads(value, query);
+        DType wide = opmath_dtype(query.dtype());
+        Types state{query.type(),
+                    {wide, key.shape()},
+                    {wide, value.shape()},
+                    {wide, mask_requires_grad ? mask.value().shape() : Ints()}};
+        return fold_queries(query, key, state, [&](const Chunk& chunk, const Values& all) {
+          auto drop = [&](V x) { return is_constant(kDropoutArgument) ? x : dropout(chunk, x, dropout_p, seed); };
+          auto over_queries = [&](V a, V b) { return contract(chunk.unless_repeated(a, kRows), kRows, b, kRows); };
+          Value queries = chunk.of(query, kRows);
+          Value grads = chunk.of(grad, kRows);
+          Value weights = attend(chunk, queries, keys, mask, is_causal, scale).weights;
+          Value grad_scores = softmax_backward(drop(contract(grads, kColumns, values, kColumns)), weights, {kColumns});
+          return Values{chunk.put(all[0], contract(grad_scores, kColumns, keys, kRows) * scale, kRows),
+                        chunk.add(all[1], sum_heads(over_queries(grad_scores, queries) * scale, key)),
+                        chunk.add(all[2], sum_heads(over_queries(drop(weights), grads), value)),
+                        mask_requires_grad ? add_to_mask(chunk, all[3], grad_scores) : all[3]};
+        });
       });
 
 }  // namespace

@@ -12,6 +12,11 @@ LOWER("lazuli::empty", [] { return full(result_type(), 0); });
 LOWER("lazuli::convert", [](V x) { return x; });
 LOWER("lazuli::assign", [](V /*old*/, V value) { return value; });
 
+LOWER("lazuli::assert_async", [](V condition, std::string_view message, bool of_linalg) {
+  check(condition, std::string(message), of_linalg ? Check::Kind::LinAlg : Check::Kind::Assertion);
+  return condition;
+});
+
 LOWER("lazuli::optimization_barrier", [](const Values& values) {
   return Function::current().emit("stablehlo.optimization_barrier", values, types_of(values));
 });

@@ -1,13 +1,11 @@
-// Grouped matmul, pairwise distances, and the linear algebra that StableHLO has ops for: triangular solve, Cholesky.
+// Grouped matmul, pairwise distances, triangular solve, Cholesky, and the matrix exponential.
 #include <algorithm>
 #include <cmath>
 
-#include "lowering/indexing.h"
+#include "lowering/matrices.h"
 
 namespace lazuli::lowering {
 namespace {
-
-Value swap_last(V x) { return move_dim(x, x.rank() - 1, x.rank() - 2); }
 
 // Ragged groups of rows, with run-time sizes, padded into blocks of one size for a batched matmul. That at most doubles
 // the rows, whereas masking whole matrices would multiply the work by the number of groups.
@@ -102,13 +100,7 @@ LOWER("_pdist_backward", [](V grad, V x, double p, V distances) {
 
 Value solve_triangular(V a, V b, bool upper, bool left, bool unit_diagonal) {
   const Type& result = result_type();
-  Ints square = concat(pick(result.shape, range(0, result.rank() - 2)), {a.size(-1), a.size(-1)});
-  auto flag = [](bool value) { return value ? "true" : "false"; };
-  return emit("stablehlo.triangular_solve",
-              {broadcast_to(convert(a, result.dtype), square), broadcast_to(convert(b, result.dtype), result.shape)},
-              result,
-              str("left_side = ", flag(left), ", lower = ", flag(!upper), ", unit_diagonal = ", flag(unit_diagonal),
-                  ", transpose_a = #stablehlo<transpose NO_TRANSPOSE>"));
+  return triangular_solve(a, broadcast_to(convert(b, result.dtype), result.shape), upper, left, unit_diagonal);
 }
 
 LOWER("linalg_solve_triangular", solve_triangular);
@@ -151,11 +143,30 @@ Values cholesky(Value a, bool upper, bool check_errors) {
     Value failed = fails(factor(where(max(row, column) < middle, a, convert(row == column, a.dtype()))));
     return Values{where(failed, bounds[0], middle), where(failed, middle, bounds[1])};
   })[1];
-  if (check_errors) check(bad == 0, "the input is not positive-definite");
+  if (check_errors) check(bad == 0, "the input is not positive-definite", Check::Kind::LinAlg);
   return Values{upper ? swap_last(lower) : lower, reshape(bad, batch)};
 }
 
 LOWER("linalg_cholesky_ex", cholesky);
+LOWER("cholesky", [](V a, bool upper) { return cholesky(a, upper, true)[0]; });
+
+// Scaling and squaring. Each matrix is halved until its norm is at most 1, where the Taylor series is short.
+LOWER("linalg_matrix_exp", [](V input) {
+  Value a = widen(input);
+  if (a.size(-1) == 1) return exp(a);
+  Value norm = amax(sum(abs(a), {row_dim(a)}, true), {column_dim(a)}, true);
+  Value halvings = where(is_finite(norm), max(ceil(log(norm) / std::numbers::ln2), 0), 0);
+  a = a * convert(pow(0.5, halvings), a.dtype());
+  Value one = identity(a.type());
+  Value power = one;
+  for (int k = norm.dtype() == DType::F64 ? 18 : 11; k > 0; --k) power = one + matrix_product(a, power) / k;
+  auto square_once = [](const Values& now) {
+    return Values{where(now[1] > 0, matrix_product(now[0], now[0]), now[0]), now[1] - 1};
+  };
+  power = while_loop(
+      {power, halvings}, [](const Values& now) { return amax(now[1] > 0, all_dims(now[1])); }, square_once)[0];
+  return where(is_finite(norm), power, std::numeric_limits<double>::quiet_NaN());
+});
 
 }  // namespace
 }  // namespace lazuli::lowering

@@ -95,8 +95,8 @@ Values& run_on_replicas(const Ints& ranks) {
   return current_call->after;
 }
 
-void check(V ok, std::string message) {
-  current_call->checks.push_back({~amin(ok, all_dims(ok)), constant(DType::I64, 0), std::move(message), false});
+void check(V ok, std::string message, Check::Kind kind) {
+  current_call->checks.push_back({~amin(ok, all_dims(ok)), constant(DType::I64, 0), std::move(message), kind});
 }
 
 void check_range(V index, int64_t low, int64_t high, std::string_view noun, bool is_index_error) {
@@ -106,7 +106,7 @@ void check_range(V index, int64_t low, int64_t high, std::string_view noun, bool
   Value greatest = amax(wide, all_dims(index));
   current_call->checks.push_back({(least < low) | (greatest >= high), where(least < low, least, greatest),
                                   str(noun, " {} is out of bounds: expected the range [", low, ", ", high, ')'),
-                                  is_index_error});
+                                  is_index_error ? Check::Kind::Index : Check::Kind::Other});
 }
 
 Ints wrap_dims(const Ints& dims, int64_t rank) {

@@ -48,7 +48,7 @@ Value random_key();
 Values& run_on_replicas(const Ints& ranks);
 
 /// Unless `ok` holds everywhere, the run raises a RuntimeError that names the op and gives `message`.
-void check(V ok, std::string message);
+void check(V ok, std::string message, Check::Kind kind = Check::Kind::Other);
 /// Raises an IndexError unless `low <= index < high` everywhere. `noun` is, for instance, "index" or "target".
 /// Some ops raise a RuntimeError for this in eager, and pass false for `is_index_error`.
 void check_range(V index, int64_t low, int64_t high, std::string_view noun = "index", bool is_index_error = true);

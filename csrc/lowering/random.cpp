@@ -23,12 +23,14 @@ Value bits_of(Value state, V salt) {
   return state ^ (state >> 31);
 }
 
-Value states(V key, const Ints& shape) {
+Value states(V key, const Ints& shape, const Chunk* rows = nullptr) {
   Value state = broadcast_to(key + kRandomIncrement, shape);
   uint64_t stride = 1;
   for (int64_t dim = std::ssize(shape) - 1; dim >= 0; --dim) {
-    state = state + iota(state.type(), dim) * (stride * kRandomIncrement);
-    stride *= shape[dim];
+    bool is_chunk = rows != nullptr && dim + 2 == std::ssize(shape);
+    Value position = iota(state.type(), dim);
+    state = state + (is_chunk ? rows->among_all(position) : position) * (stride * kRandomIncrement);
+    stride *= is_chunk ? rows->length() : shape[dim];
   }
   return state;
 }
@@ -50,9 +52,11 @@ Value fold_key(V key, V n) {
 
 Value random_uniform(V key, const Type& type) { return to_uniform(random_bits(key, type.shape), type.dtype); }
 
-Value dropout_uniform(V key, const Type& type) {
-  if (!target().is_accelerator || has_32_bits(key) || type.numel() > UINT32_MAX) return random_uniform(key, type);
-  Value bits = bits_of(states(convert(key, DType::U32), type.shape), convert(key >> 32, DType::U32));
+Value dropout_uniform(V key, const Type& type, const Chunk* rows) {
+  int64_t draws = rows == nullptr ? type.numel() : type.numel() / type.shape.end()[-2] * rows->length();
+  if (!target().is_accelerator || has_32_bits(key) || draws > UINT32_MAX)
+    return to_uniform(bits_of(states(key, type.shape, rows), key), type.dtype);
+  Value bits = bits_of(states(convert(key, DType::U32), type.shape, rows), convert(key >> 32, DType::U32));
   return convert(to_uniform(bits, DType::F32), type.dtype);
 }
 

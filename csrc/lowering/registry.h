@@ -21,10 +21,13 @@ using Argument = std::variant<Attribute, Value, Values>;
 
 /// A run-time assertion, such as a bounds check, that XLA would not make by itself.
 struct Check {
+  /// These raise IndexError, RuntimeError, LinAlgError, and a RuntimeError whose message is the user's text.
+  enum class Kind : uint8_t { Index, Other, LinAlg, Assertion };
+
   Value failed;           // A bool scalar.
   Value offending_value;  // An int64 scalar that replaces `{}` in the message.
   std::string message;
-  bool is_index_error;
+  Kind kind;
 };
 
 /// One call of an op, as its lowering sees it.

@@ -1,4 +1,4 @@
-// Special functions: error, gamma, zeta and Bessel functions, and orthogonal polynomials.
+// Special functions: error, gamma, zeta and the Bessel functions I, orthogonal polynomials, and those of integers.
 #include "lowering/numerics.h"
 
 namespace lazuli::lowering {
@@ -38,6 +38,97 @@ LOWER_POINTWISE("special_log_ndtr", [](V x) {
   Value t = convert(x, DType::F64) / std::numbers::sqrt2;
   Value scaled_tail = erfcx(abs(t)) / 2;
   return where(t < 0, log(scaled_tail) - square(t), log1p(-scaled_tail * exp(-square(t))));
+});
+
+// In the tails `2 p - 1` has lost the digits of `p`, so there Newton's method solves `log_ndtr(x) = log(p)`.
+LOWER_POINTWISE("special_ndtri", [](V argument) {
+  using std::numbers::sqrt2;
+  Value p = convert(argument, DType::F64);
+  Value tail = min(p, 1 - p);
+  Value t = -2 * log(tail);
+  Value x = sqrt(t - log(2 * pi * t));
+  for (int i = 0; i < 4; ++i) {
+    Value scaled = erfcx(x / sqrt2);
+    x = x + (log(scaled / 2) + (t - square(x)) / 2) * scaled * std::sqrt(pi / 2);
+  }
+  x = where(tail == 0, highest(DType::F64), x);
+  return where(tail < 0.01, where(p < 0.5, -x, x), sqrt2 * unary("chlo.erf_inv", 2 * p - 1));
+});
+
+// `Q(a, x)` by the first term of Temme's expansion, and `P(a, x)` if `side` is -1.
+Value incomplete_gamma_for_large(V a, V x, double side) {
+  Value excess = x / a - 1;
+  Value eta = sign(excess) * sqrt(2 * max(excess - log1p(excess), 0));
+  Value correction = where(abs(eta) < 1e-3, eta / 12 - 1.0 / 3, 1 / excess - 1 / eta);
+  return unary("chlo.erfc", side * eta * sqrt(a / 2)) / 2 +
+         side * correction * exp(-a * square(eta) / 2) * rsqrt(2 * pi * a);
+}
+
+// A series gives P below `a + 1`, and Lentz's method a continued fraction for Q above. Both take some `sqrt(a)` steps.
+template <bool kUpper>
+Value incomplete_gamma(V shape, V limit) {
+  constexpr double kLarge = 1e5;
+  Values operands = broadcast_all({convert(shape, DType::F64), convert(limit, DType::F64)});
+  V a = operands[0];
+  V x = operands[1];
+  Value is_series = x < a + 1;
+  double epsilon = target().has_64_bit_types ? 1e-15 : 2e-7;
+  enum : uint8_t { kStep, kOpen, kTotal, kTerm, kRatio };
+  auto advance = [&](const Values& now) {
+    Value k = now[kStep] + 1;
+    Value numerator = k * (a - k);
+    Value denominator = x + 1 - a + 2 * k;
+    Value term = where(is_series, now[kTerm] * x / (a + k), 1 / (denominator + numerator * now[kTerm]));
+    Value ratio = denominator + numerator / now[kRatio];
+    Value total = where(is_series, now[kTotal] + term, now[kTotal] * term * ratio);
+    Value is_open = now[kOpen] & (abs(total - now[kTotal]) > epsilon * total);
+    return Values{k, is_open, where(now[kOpen], total, now[kTotal]), term, ratio};
+  };
+  Value first = 1 / where(is_series, a, x + 1 - a);
+  Values start{constant(DType::F64, 0), (a > 0) & (a < kLarge) & (x > 0), first, first,
+               broadcast_to(highest(DType::F64), a.shape())};
+  auto goes_on = [](const Values& now) { return amax(now[kOpen], all_dims(now[kOpen])) & (now[kStep] < 10000); };
+  Value part = while_loop(start, goes_on, advance)[kTotal] * exp(a * log(x) - x - unary("chlo.lgamma", a));
+  Value value = where(a < kLarge, where(kUpper ? ~is_series : is_series, part, 1 - part),
+                      incomplete_gamma_for_large(a, x, kUpper ? 1 : -1));
+  Value is_nothing = (x == 0) | is_inf(a);
+  Value is_all = (a == 0) | is_inf(x);
+  value = where(is_nothing, kUpper ? 1 : 0, where(is_all, kUpper ? 0 : 1, value));
+  return where((a >= 0) & (x >= 0) & ~(is_nothing & is_all), value, std::numeric_limits<double>::quiet_NaN());
+}
+
+LOWER_POINTWISE("igamma", incomplete_gamma<false>);
+LOWER_POINTWISE("igammac", incomplete_gamma<true>);
+
+LOWER("frexp.Tensor", [](V input) {
+  Value x = widen(input);
+  bool is_double = target().emitted(x.dtype()) == DType::F64;
+  int64_t digits = is_double ? 52 : 23;
+  int64_t bias = is_double ? 1022 : 126;
+  Value bits = bitcast(abs(x), x.dtype() == DType::F64 ? DType::I64 : DType::I32);
+  // A denormal number's bits are an integer with the same mantissa.
+  Value is_denormal = (bits >> digits) == 0;
+  Value normal = where(is_denormal, bitcast(convert(bits, x.dtype()), bits.dtype()), bits);
+  Value exponent = (normal >> digits) - bias - convert(is_denormal, bits.dtype()) * (bias + digits);
+  Value mantissa = bitcast((normal & ((int64_t{1} << digits) - 1)) | (bias << digits), x.dtype());
+  Value is_regular = is_finite(x) & (bits != 0);
+  return Values{where(is_regular, where(sign_bit(x), -mantissa, mantissa), x), where(is_regular, exponent, 0)};
+});
+
+// Euclid's algorithm.
+Value gcd(V a, V b) {
+  auto step = [](const Values& now) {
+    Value is_open = now[0] != 0;
+    return Values{where(is_open, now[1] % now[0], 0), where(is_open, now[0], now[1])};
+  };
+  auto goes_on = [](const Values& now) { return amax(now[0] != 0, all_dims(now[0])); };
+  return while_loop(broadcast_all({abs(a), abs(b)}), goes_on, step)[1];
+}
+
+LOWER_POINTWISE("gcd", gcd);
+LOWER_POINTWISE("lcm", [](V a, V b) {
+  Value common = gcd(a, b);
+  return where(common == 0, 0, abs(a / common * b));
 });
 
 // The Hurwitz zeta function, the sum of `(q + k) ** -s` over k >= 0. XLA's series is accurate only for a positive `q`,

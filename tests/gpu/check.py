@@ -129,7 +129,9 @@ def plan(options, cores):
         programs = ["-m", "tests.programs", *minutes, "--seeds", f"{1000 * shard}:", "--no-shrink"]
         samples += [
             Check(f"OpInfo, seed {shard}", opinfo, r"^\d+ ops .*", accelerator | shared),
-            Check(f"OpInfo interpreted, seed {shard}", [*opinfo, "--interpreted"], r"^\d+ ops .*", accelerator | shared),
+            Check(
+                f"OpInfo interpreted, seed {shard}", [*opinfo, "--interpreted"], r"^\d+ ops .*", accelerator | shared
+            ),
             Check(f"random programs from {1000 * shard}", programs, r"^\d+ programs .*", accelerator | shared),
         ]
     timing = ["-m", "tests.gpu.timing", str(options.output), *["--small"] * options.plugin]

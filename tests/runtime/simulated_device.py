@@ -24,7 +24,13 @@ def install():
     root = Path(torch.__file__).parent
     flags = ["-std=c++20", "-shared", "-fPIC", "-isystem", root / "include", "-L", root / "lib", "-lc10", "-ltorch_cpu"]
     with tempfile.TemporaryDirectory() as folder:
-        command = [os.environ.get("CXX", "c++"), Path(__file__).with_suffix(".cpp"), *flags, "-o", f"{folder}/device.so"]
+        command = [
+            os.environ.get("CXX", "c++"),
+            Path(__file__).with_suffix(".cpp"),
+            *flags,
+            "-o",
+            f"{folder}/device.so",
+        ]
         subprocess.run(command, check=True)
         loaded = ctypes.CDLL(f"{folder}/device.so")
     plugins.register_plugin("ACME", Plugin())

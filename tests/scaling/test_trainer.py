@@ -1,4 +1,4 @@
-"""transformers' `Trainer` on two processes, also with FSDP2, and with FSDPv2 on four devices, against itself on the CPU."""
+"""transformers' `Trainer` on two processes, also with FSDP2, and with FSDPv2 on four devices, against the CPU."""
 
 import sys
 from pathlib import Path
@@ -48,7 +48,9 @@ def expected(tmp_path_factory):
     return outcome(folder)
 
 
-@pytest.mark.parametrize(("way", "launcher", "devices"), [("replicas", torchrun, 1), ("fsdp2", torchrun, 1), ("fsdp", python, 4)])
+@pytest.mark.parametrize(
+    ("way", "launcher", "devices"), [("replicas", torchrun, 1), ("fsdp2", torchrun, 1), ("fsdp", python, 4)]
+)
 def test_trainer_trains_evaluates_saves_and_resumes(way, launcher, devices, expected, tmp_path):
     launcher(__file__, tmp_path, way, PJRT_DEVICE="CPU", CPU_NUM_DEVICES=str(devices))
     for run in (tmp_path, tmp_path / "resumed"):

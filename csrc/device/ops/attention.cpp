@@ -4,6 +4,7 @@
 #include <ATen/ops/scaled_dot_product_attention_native.h>
 #include <torch/version.h>
 
+#include "device/ops/attention_under_modes.h"
 #include "device/ops/whole_op.h"
 #include "device/tensor/generator.h"
 
@@ -61,22 +62,6 @@ Tensor with_four_dims(Tensor tensor) {
   return tensor;
 }
 
-bool fits(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& mask, bool grouped) {
-  auto like_query = [&](const Tensor& t) {
-    return t.dtype() == query.dtype() && t.size(0) == query.size(0) && t.numel() > 0;
-  };
-  if (!query.is_floating_point() || !like_query(query) || !like_query(key) || !like_query(value) ||
-      key.size(3) != query.size(3) || key.sizes().slice(0, 3) != value.sizes().slice(0, 3) ||
-      (grouped ? query.size(1) % key.size(1) != 0 : query.size(1) != key.size(1))) {
-    return false;
-  }
-  if (!mask.defined()) return true;
-  for (int64_t dim = 0; dim < 4; ++dim) {
-    if (mask.size(dim) != 1 && mask.size(dim) != (dim == 3 ? key.size(2) : query.size(dim))) return false;
-  }
-  return mask.dtype() == at::kBool || mask.dtype() == at::kFloat || mask.dtype() == query.dtype();
-}
-
 Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value, const OptionalTensor& mask,
                  double dropout_p, bool is_causal, std::optional<double> scale, bool enable_gqa) {
   static const c10::OperatorHandle kOp = find_op("lazuli::scaled_dot_product_attention");
@@ -84,17 +69,20 @@ Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value, co
   const at::Context& context = at::globalContext();
   bool only_math =
       context.userEnabledMathSDP() && !context.userEnabledFlashSDP() && !context.userEnabledMemEfficientSDP();
-  // Shards would drop the same elements.
-  auto* can_stay = dropout_p == 0 ? can_stay_whole_on_shards : can_stay_whole;
-  if (can_stay({query, key, value, mask}) && !only_math && rank >= 2 + static_cast<int>(enable_gqa) && rank <= 4 &&
+  if (can_be_one_op({query, key, value, mask}) && !only_math && rank >= 2 + static_cast<int>(enable_gqa) && rank <= 4 &&
       key.dim() == rank && value.dim() == rank && dropout_p >= 0 && dropout_p < 1 &&
       (!is_present(mask) || (!is_causal && mask->dim() <= rank))) {
     Tensor q = with_four_dims(query);
     Tensor k = with_four_dims(key);
     Tensor v = with_four_dims(value);
     Tensor m = is_present(mask) ? with_four_dims(*mask) : Tensor();
-    if (fits(q, k, v, m, enable_gqa)) {
+    if (fit_attention(q, k, v, m, enable_gqa)) {
       double factor = scale.value_or(1 / std::sqrt(static_cast<double>(q.size(3))));
+      if (!can_stay_whole({q, k, v, m})) {
+        Tensor output = as_fused_op_of_aten(q, k, v, m, dropout_p, is_causal, factor);
+        while (output.dim() > rank) output = output.squeeze(0);
+        return output;
+      }
       int64_t seed = dropout_p > 0 ? next_random_key() : 0;
       // Eager's fused kernel saves the operands and the output; its math form saves at most the values.
       bool fused = rank >= kLeastFusedRank && dropout_p == 0 && v.size(3) == q.size(3) &&

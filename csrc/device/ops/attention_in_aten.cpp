@@ -5,6 +5,7 @@
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_backward.h>
 #include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/ones.h>
 #include <ATen/ops/where.h>
@@ -13,6 +14,7 @@
 #include "device/ops/whole_op.h"
 #include "graph/diagnostics/metrics.h"
 #include "kernels/cpu/ops/dropout.h"
+#include "lowering/chunk_sizes.h"
 
 namespace lazuli {
 namespace {
@@ -30,42 +32,82 @@ Tensor sum_heads(const Tensor& repeated, const Tensor& key) {
   return repeated.size(1) == key.size(1) ? repeated : widened(repeated).unflatten(1, {key.size(1), -1}).sum(2);
 }
 
+// Some of the queries, whose scores are held together.
+struct QueryChunk {
+  /// Its rows of `x`, unless that broadcasts.
+  Tensor of(const Tensor& x) const { return x.size(2) == 1 ? x : x.narrow(2, first, count); }
+
+  int64_t first, count, queries;
+};
+
+std::vector<QueryChunk> chunks_of(const Tensor& query, const Tensor& key) {
+  int64_t queries = query.size(2);
+  int64_t step = lowering::queries_per_chunk(queries, query.size(0) * query.size(1) * key.size(2));
+  std::vector<QueryChunk> chunks;
+  for (int64_t first = 0; first < queries; first += step)
+    chunks.push_back({first, std::min(step, queries - first), queries});
+  return chunks;
+}
+
 // The softmax of the scores, which is zero in a row that is all masked, and their logsumexp.
-std::pair<Tensor, Tensor> attention_weights(const Tensor& query, const Tensor& key, const OptionalTensor& mask,
-                                            bool is_causal, double scale) {
-  Tensor scores = widened(query).matmul(repeat_heads(widened(key), query).mT()).mul_(scale);
-  if (is_present(mask)) scores.add_(mask->dtype() == at::kBool ? at::where(*mask, 0.0, kNever) : *mask);
+std::pair<Tensor, Tensor> attention_weights(QueryChunk chunk, const Tensor& query, const Tensor& keys,
+                                            const OptionalTensor& mask, bool is_causal, double scale) {
+  Tensor scores = widened(chunk.of(query)).matmul(keys.mT()).mul_(scale);
+  if (is_present(mask))
+    scores.add_(mask->dtype() == at::kBool ? at::where(chunk.of(*mask), 0.0, kNever) : chunk.of(*mask));
   if (is_causal)
-    scores.masked_fill_(at::ones(scores.sizes().slice(2), scores.options().dtype(at::kBool)).triu_(1), kNever);
+    scores.masked_fill_(at::ones(scores.sizes().slice(2), scores.options().dtype(at::kBool)).triu_(1 + chunk.first),
+                        kNever);
   Tensor shift = scores.amax(3, true);
   Tensor all_masked = shift.eq(kNever);
   Tensor total = scores.sub_(shift.masked_fill_(all_masked, 0)).exp_().sum(3, true).masked_fill_(all_masked, 1);
   return {scores.div_(total), total.log().add_(shift).squeeze(3)};
 }
 
-Tensor dropped(const Tensor& weights, double p, int64_t seed) {
+Tensor dropped(QueryChunk chunk, const Tensor& weights, double p, int64_t seed) {
   if (p == 0) return weights;
-  return weights.mul(kernels::dropout_mask(weights, p, seed)).mul_(1 / (1 - p));
+  int64_t keys = weights.size(3);
+  kernels::PlaneRange part{chunk.queries * keys, chunk.first * keys, chunk.count * keys};
+  return weights.mul(kernels::dropout_mask(weights, p, seed, part)).mul_(1 / (1 - p));
 }
 
 std::tuple<Tensor, Tensor> plain_attention(const Tensor& query, const Tensor& key, const Tensor& value,
                                            const OptionalTensor& mask, bool is_causal, double scale, double dropout_p,
                                            int64_t seed) {
-  auto [weights, logsumexp] = attention_weights(query, key, mask, is_causal, scale);
-  return {dropped(weights, dropout_p, seed).matmul(repeat_heads(widened(value), query)), logsumexp};
+  Tensor keys = repeat_heads(widened(key), query);
+  Tensor values = repeat_heads(widened(value), query);
+  Tensors outputs;
+  Tensors sums;
+  for (QueryChunk chunk : chunks_of(query, key)) {
+    auto [weights, logsumexp] = attention_weights(chunk, query, keys, mask, is_causal, scale);
+    outputs.push_back(dropped(chunk, weights, dropout_p, seed).matmul(values));
+    sums.push_back(logsumexp);
+  }
+  return outputs.size() == 1 ? std::tuple(outputs[0], sums[0]) : std::tuple(at::cat(outputs, 2), at::cat(sums, 2));
 }
 
 std::tuple<Tensor, Tensor, Tensor, Tensor> plain_attention_backward(
     const Tensor& grad, const Tensor& query, const Tensor& key, const Tensor& value, const OptionalTensor& mask,
     const Tensor& /*output*/, const Tensor& /*logsumexp*/, bool is_causal, double scale, bool mask_requires_grad,
     double dropout_p, int64_t seed) {
-  Tensor weights = attention_weights(query, key, mask, is_causal, scale).first;
-  Tensor grad_scores = dropped(widened(grad).matmul(repeat_heads(widened(value), query).mT()), dropout_p, seed);
-  grad_scores.sub_(grad_scores.mul(weights).sum(3, true)).mul_(weights);
-  return {grad_scores.matmul(repeat_heads(widened(key), query)).mul_(scale),
-          sum_heads(grad_scores.mT().matmul(widened(query)).mul_(scale), key),
-          sum_heads(dropped(weights, dropout_p, seed).mT().matmul(widened(grad)), key),
-          mask_requires_grad ? grad_scores.sum_to_size(mask->sizes()) : Tensor()};
+  Tensor keys = repeat_heads(widened(key), query);
+  Tensor values = repeat_heads(widened(value), query);
+  Tensor grad_query = keys.new_empty(query.sizes());
+  Tensor grad_keys;
+  Tensor grad_values;
+  Tensor grad_mask = mask_requires_grad ? keys.new_zeros(mask->sizes()) : Tensor();
+  auto add = [](Tensor& total, const Tensor& part) { total = total.defined() ? total.add_(part) : part; };
+  for (QueryChunk chunk : chunks_of(query, key)) {
+    Tensor grads = widened(chunk.of(grad));
+    Tensor weights = attention_weights(chunk, query, keys, mask, is_causal, scale).first;
+    Tensor grad_scores = dropped(chunk, grads.matmul(values.mT()), dropout_p, seed);
+    grad_scores.sub_(grad_scores.mul(weights).sum(3, true)).mul_(weights);
+    chunk.of(grad_query).copy_(grad_scores.matmul(keys));
+    add(grad_keys, grad_scores.mT().matmul(widened(chunk.of(query))));
+    add(grad_values, dropped(chunk, weights, dropout_p, seed).mT().matmul(grads));
+    if (mask_requires_grad) chunk.of(grad_mask).add_(grad_scores.sum_to_size(chunk.of(grad_mask).sizes()));
+  }
+  return {grad_query.mul_(scale), sum_heads(grad_keys.mul_(scale), key), sum_heads(grad_values, key), grad_mask};
 }
 
 int64_t rounded_up(int64_t size, int64_t multiple) { return (size + multiple - 1) / multiple * multiple; }

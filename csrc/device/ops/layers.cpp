@@ -1,13 +1,9 @@
-// Cross entropy, RMS norm and batch norm, each as one op; and ops that are better recorded as others.
-#include <ATen/core/Reduction.h>
-#include <ATen/ops/cross_entropy_loss_native.h>
+// RMS norm and batch norm, each as one op; and ops that are better recorded as others.
 #include <ATen/ops/dropout_native.h>
 #include <ATen/ops/native_batch_norm.h>
 #include <ATen/ops/native_dropout.h>
-#include <ATen/ops/ones.h>
 #include <ATen/ops/rms_norm_compositeimplicitautograd_dispatch.h>
 #include <ATen/ops/var_mean.h>
-#include <ATen/ops/zeros_like.h>
 
 #include <cfloat>
 #include <numeric>
@@ -21,106 +17,6 @@ namespace {
 
 using at::Tensor;
 using c10::IntArrayRef;
-
-// Cross entropy.
-
-c10::DimVector without_classes(const Tensor& logits) {
-  c10::DimVector sizes(logits.sizes());
-  sizes.erase(sizes.begin() + (logits.dim() == 1 ? 0 : 1));
-  return sizes;
-}
-
-Tensor cross_entropy_meta(const Tensor& self, const Tensor& target, const OptionalTensor& /*weight*/, int64_t reduction,
-                          int64_t /*ignore_index*/, double /*label_smoothing*/) {
-  return meta_tensor(reduction == at::Reduction::None ? without_classes(self) : c10::DimVector(),
-                     c10::promoteTypes(self.scalar_type(), target.scalar_type()));
-}
-
-Tensor cross_entropy_backward_meta(const Tensor& /*grad*/, const Tensor& self, const Tensor& /*target*/,
-                                   const OptionalTensor& /*weight*/, int64_t /*reduction*/, int64_t /*ignore_index*/,
-                                   double /*label_smoothing*/) {
-  return meta_tensor(self.sizes(), self.scalar_type());
-}
-
-Tensor wide_logits(const Tensor& logits, const Tensor& target) {
-  return target.dtype() == at::kDouble ? logits.to(at::kDouble) : widened(logits);
-}
-
-Tensor cross_entropy_on_cpu(const Tensor& self, const Tensor& target, const OptionalTensor& weight, int64_t reduction,
-                            int64_t ignore_index, double smoothing) {
-  Tensor x = wide_logits(self, target);
-  return at::native::cross_entropy_loss_symint(x, target.is_floating_point() ? target.to(x.dtype()) : target,
-                                               is_present(weight) ? weight->to(x.dtype()) : Tensor(), reduction,
-                                               ignore_index, smoothing);
-}
-
-// The loss is `-sum(mass * log_softmax(x))`, where the mass is the smoothed target times the class weights.
-Tensor cross_entropy_backward_on_cpu(const Tensor& grad, const Tensor& self, const Tensor& target,
-                                     const OptionalTensor& weight, int64_t reduction, int64_t ignore_index,
-                                     double smoothing) {
-  Tensor x = wide_logits(self, target);
-  int64_t dim = x.dim() == 1 ? 0 : 1;
-  int64_t classes = x.size(dim);
-  Tensor scale = reduction == at::Reduction::None ? grad.to(x.dtype()).unsqueeze(dim) : grad.to(x.dtype());
-  c10::DimVector along_classes(x.dim() - dim, 1);
-  along_classes[0] = classes;
-  Tensor weights = is_present(weight) ? weight->to(x.dtype()).reshape(along_classes) : at::ones({}, x.options());
-  Tensor mass;
-  if (target.is_floating_point()) {
-    mass = target.to(x.dtype()).mul(weights);
-    if (reduction == at::Reduction::Mean) scale = scale.div(x.numel() / classes);
-  } else {
-    Tensor ignored = target.eq(ignore_index).unsqueeze(dim);
-    Tensor index = target.unsqueeze(dim).masked_fill(ignored, 0);
-    Tensor chosen = weights.expand_as(x).gather(dim, index);
-    mass = at::zeros_like(x).scatter_(dim, index, chosen);
-    if (reduction == at::Reduction::Mean) scale = scale.div(chosen.masked_fill(ignored, 0).sum());
-    scale = scale.expand_as(ignored).masked_fill(ignored, 0);
-  }
-  if (smoothing != 0) mass.mul_(1 - smoothing).add_(weights, smoothing / static_cast<double>(classes));
-  return x.softmax(dim).mul_(mass.sum(dim, true)).sub_(mass).mul_(scale);
-}
-
-// The backward op takes the gradient, then all that the forward op took.
-Tensors call_backward(const c10::OperatorHandle& op, const Derivative::Context& call) {
-  Stack arguments{call.grad};
-  std::ranges::copy(call.arguments, std::back_inserter(arguments));
-  return call_op(op, std::move(arguments));
-}
-
-const Derivative kCrossEntropyDerivative{
-    .backward =
-        [](const Derivative::Context& call) {
-          static const c10::OperatorHandle kOp = find_op("lazuli::cross_entropy_loss_backward");
-          return call_backward(kOp, call);
-        },
-    .plain =
-        [](Arguments a) {
-          return at::native::cross_entropy_loss_symint(a[0].toTensor(), a[1].toTensor(), a[2].toOptional<Tensor>(),
-                                                       a[3].toInt(), a[4].toInt(), a[5].toDouble());
-        },
-};
-
-Tensor cross_entropy(const Tensor& self, const Tensor& target, const OptionalTensor& weight, int64_t reduction,
-                     c10::SymInt ignore_index, double smoothing) {
-  static const c10::OperatorHandle kOp = find_op("lazuli::cross_entropy_loss");
-  bool whole = can_stay_whole({self, target, weight}) && self.is_floating_point() && self.dim() > 0 &&
-               self.numel() > 0 && smoothing >= 0 && smoothing <= 1 && !target.requires_grad();
-  whole = whole &&
-          (target.is_floating_point() ? target.sizes() == self.sizes() && ignore_index < 0
-                                      : target.dtype() == at::kLong && target.sizes().equals(without_classes(self)));
-  if (whole && is_present(weight)) {
-    whole = weight->dtype() == self.dtype() && !weight->requires_grad() &&
-            weight->sizes() == self.sizes().slice(self.dim() == 1 ? 0 : 1, 1);
-  }
-  if (whole) {
-    // Eager saves the log-probabilities, and a target that it has smoothed or made contiguous.
-    bool reworked = target.is_floating_point() ? smoothing > 0 : self.dim() > 2 && !target.is_contiguous();
-    return call_op(kOp, {copy_to_save(self), reworked ? copy_to_save(target) : target, weight, reduction, ignore_index,
-                         smoothing})[0];
-  }
-  return at::native::cross_entropy_loss_symint(self, target, weight, reduction, std::move(ignore_index), smoothing);
-}
 
 // RMS norm.
 
@@ -276,15 +172,6 @@ void index_put(const c10::OperatorHandle& handle, Stack* stack) {
 }
 
 TORCH_LIBRARY_FRAGMENT(lazuli, m) {
-  m.def(
-      "cross_entropy_loss(Tensor self, Tensor target, Tensor? weight, int reduction, int ignore_index, "
-      "float label_smoothing) -> Tensor",
-      torch::dispatch(c10::kMeta, cross_entropy_meta));
-  m.impl("cross_entropy_loss", c10::kAutograd, differentiate(kCrossEntropyDerivative));
-  m.def(
-      "cross_entropy_loss_backward(Tensor grad_output, Tensor self, Tensor target, Tensor? weight, int reduction, "
-      "int ignore_index, float label_smoothing) -> Tensor",
-      torch::dispatch(c10::kMeta, cross_entropy_backward_meta));
   m.def("rms_norm(Tensor input, int[] normalized_shape, Tensor? weight, float eps) -> Tensor",
         torch::dispatch(c10::kMeta, rms_norm_meta));
   m.impl("rms_norm", c10::kAutograd, differentiate(kRmsNormDerivative));
@@ -300,14 +187,11 @@ TORCH_LIBRARY_FRAGMENT(lazuli, m) {
 }
 
 TORCH_LIBRARY_IMPL(lazuli, CPU, m) {
-  m.impl("cross_entropy_loss", cross_entropy_on_cpu);
-  m.impl("cross_entropy_loss_backward", cross_entropy_backward_on_cpu);
   m.impl("rms_norm", rms_norm_on_cpu);
   m.impl("rms_norm_backward", rms_norm_backward_on_cpu);
   m.impl("batch_norm", batch_norm_on_cpu);
 }
 
-FRONT_END("cross_entropy_loss", cross_entropy)
 FRONT_END("rms_norm", rms_norm)
 FRONT_END("dropout", dropout)
 

@@ -140,17 +140,24 @@ class AutogradKernel final : public c10::OperatorKernel {
   Derivative derivative_;
 };
 
-bool are_plain(std::initializer_list<OptionalTensor> tensors, bool or_sharded) {
+enum class Watchers : uint8_t { None, OnlyDTensor, Any };
+
+bool are_plain(std::initializer_list<OptionalTensor> tensors, Watchers allowed) {
   using c10::DispatchKey;
   constexpr c10::DispatchKeySet kTransforms(
       {DispatchKey::FuncTorchDynamicLayerFrontMode, DispatchKey::FuncTorchDynamicLayerBackMode,
        DispatchKey::FuncTorchGradWrapper, DispatchKey::FuncTorchBatched, DispatchKey::Batched,
        DispatchKey::Functionalize, DispatchKey::ZeroTensor, DispatchKey::Tracer});
   // A dispatch mode, such as the FLOP counter, expects ATen's ops.
-  if (c10::impl::tls_local_dispatch_key_set().included_.has_any(kTransforms.add(DispatchKey::Python))) return false;
+  c10::DispatchKeySet active = c10::impl::tls_local_dispatch_key_set().included_;
+  if (active.has_any(kTransforms) || (active.has(DispatchKey::Python) && allowed != Watchers::Any)) return false;
+  auto is_allowed = [&](const at::Tensor& subclass) {
+    if (allowed != Watchers::Any) return allowed == Watchers::OnlyDTensor && callbacks().passes_whole_ops_on(subclass);
+    return !subclass.unsafeGetTensorImpl()->has_symbolic_sizes_strides() && !subclass.is_nested();
+  };
   return std::ranges::all_of(tensors, [&](const OptionalTensor& t) {
     return !is_present(t) || (t->is_xla() && !t->key_set().has_any(kTransforms) && !t->_fw_grad(0).defined() &&
-                              (!is_subclass(*t) || (or_sharded && callbacks().passes_whole_ops_on(*t))));
+                              (!is_subclass(*t) || is_allowed(*t)));
   });
 }
 
@@ -160,8 +167,11 @@ torch::CppFunction differentiate(const Derivative& derivative) {
   return torch::CppFunction::makeFromBoxedFunctor(std::make_unique<AutogradKernel>(derivative));
 }
 
-bool can_stay_whole(std::initializer_list<OptionalTensor> tensors) { return are_plain(tensors, false); }
-bool can_stay_whole_on_shards(std::initializer_list<OptionalTensor> tensors) { return are_plain(tensors, true); }
+bool can_stay_whole(std::initializer_list<OptionalTensor> tensors) { return are_plain(tensors, Watchers::None); }
+bool can_stay_whole_on_shards(std::initializer_list<OptionalTensor> tensors) {
+  return are_plain(tensors, Watchers::OnlyDTensor);
+}
+bool can_be_one_op(std::initializer_list<OptionalTensor> tensors) { return are_plain(tensors, Watchers::Any); }
 
 at::Tensor copy_to_save(const at::Tensor& tensor) {
   return tensor.defined() && at::GradMode::is_enabled() ? tensor.clone() : tensor;

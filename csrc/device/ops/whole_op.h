@@ -33,6 +33,13 @@ struct Derivative {
   bool uses_results = false;
 };
 
+/// Calls a backward op that takes the gradient, then all that the forward op took.
+inline Tensors call_backward(const c10::OperatorHandle& op, const Derivative::Context& call) {
+  Stack arguments{call.grad};
+  std::ranges::copy(call.arguments, std::back_inserter(arguments));
+  return call_op(op, std::move(arguments));
+}
+
 /// The op's kernel for the Autograd key.
 torch::CppFunction differentiate(const Derivative& derivative);
 
@@ -40,6 +47,9 @@ torch::CppFunction differentiate(const Derivative& derivative);
 bool can_stay_whole(std::initializer_list<OptionalTensor> tensors);
 /// The same for an op that DTensor has a rule for, so that these may be DTensors too.
 bool can_stay_whole_on_shards(std::initializer_list<OptionalTensor> tensors);
+
+/// The same for an op that ATen has a fused form of, which dispatch modes and subclasses know.
+bool can_be_one_op(std::initializer_list<OptionalTensor> tensors);
 
 /// A whole op saves its operands for the backward pass. Where eager saves something made from one, the user may still
 /// write to it, so the op must get this copy, which costs nothing in the graph.

@@ -68,9 +68,17 @@ void find_functional(Operator& op) {
 }
 
 std::optional<at::Float32Op> tf32_flag_of(std::string_view op) {
-  static const std::set<std::string, std::less<>> kProducts{
-      "mm",  "bmm",        "addmm", "addbmm", "baddbmm", "linear", "einsum", "scaled_dot_product_attention",
-      "rnn", "_grouped_mm"};
+  static const std::set<std::string, std::less<>> kProducts{"mm",
+                                                            "bmm",
+                                                            "addmm",
+                                                            "addbmm",
+                                                            "baddbmm",
+                                                            "linear",
+                                                            "einsum",
+                                                            "scaled_dot_product_attention",
+                                                            "rnn",
+                                                            "_grouped_mm",
+                                                            "linear_cross_entropy"};
   op.remove_prefix(op.find("::") + 2);
   op = op.substr(0, op.find("_backward"));
   if (op == "convolution" || op == "_convolution") return at::Float32Op::CONV;
@@ -154,6 +162,7 @@ bool is_recorded(const c10::OperatorHandle& handle) {
   }
   bool is_view = std::ranges::any_of(arguments, [](auto& a) { return a.alias_info() != nullptr && !is_written(a); });
   if (is_view || handle.hasTag(at::Tag::inplace_view) || kLeftToAten.contains(schema.name())) return false;
+  if (schema.name().starts_with("aten::_flash_attention_")) return false;  // Their kernels are in `_src/attention/`.
   if (!has_explicit_kernel(handle)) return true;
 
   // Factories such as `zeros_like` use only the metadata of their tensor argument.

@@ -168,11 +168,13 @@ bool same_placement(const Sharding* a, const Sharding* b) { return a == b || (!a
 }  // namespace
 
 std::exception_ptr Interface::Check::error(int64_t offending_value) const {
+  c10::SourceLocation here{__func__, __FILE__, __LINE__};
+  if (kind == Kind::Assertion) return std::make_exception_ptr(c10::Error(here, message));
+  if (kind == Kind::LinAlg) return std::make_exception_ptr(c10::LinAlgError(here, message));
   std::string text = message;
   c10::ReplaceAll(
       text, "{}",
       kind == Kind::Mismatch ? str(std::bit_cast<float>(static_cast<int32_t>(offending_value))) : str(offending_value));
-  c10::SourceLocation here{__func__, __FILE__, __LINE__};
   if (kind == Kind::Index) return std::make_exception_ptr(c10::IndexError(here, text));
   return std::make_exception_ptr(c10::Error(here, text));
 }

@@ -22,8 +22,8 @@ enum class Purpose : uint8_t { Run, Probe, Print, Export, ExportInlined, Checks 
 struct Interface {
   struct Check {
     /// For Mismatch, a kernel that fails verification, the offending value is a float's bits. A host call that
-    /// throws reports its own error.
-    enum class Kind : uint8_t { Index, Mismatch, HostCall, Other };
+    /// throws reports its own error. The others are the lowerings', in their order.
+    enum class Kind : uint8_t { Index, Other, LinAlg, Assertion, Mismatch, HostCall };
     std::string message;
     Kind kind;
     size_t instruction = 0;

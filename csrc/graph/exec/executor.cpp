@@ -12,6 +12,7 @@
 #include "graph/diagnostics/metrics.h"
 #include "graph/exec/failures.h"
 #include "graph/exec/policy.h"
+#include "graph/exec/rewrite.h"
 #include "graph/exec/run_queue.h"
 #include "graph/exec/segments.h"
 #include "graph/exec/small_ops.h"
@@ -63,12 +64,13 @@ std::vector<NodePtr> nodes_of(std::span<const ArrayPtr> arrays) {
   return nodes;
 }
 
-// Takes the state's lock, and then gets its roots.
-Trace trace_of(const auto& roots) {
+// Takes the state's lock, and then gets its roots. With `may_defer`, a pass may leave outputs pending.
+Trace trace_of(const auto& roots, bool may_defer = false) {
   std::unique_lock lock(state_mutex());
   Trace trace = trace_to_run(roots());
   lock.unlock();
   guard_writes(trace);
+  run_passes(trace, may_defer);
   return trace;
 }
 
@@ -179,11 +181,11 @@ std::vector<NodePtr> reads_left_behind(const Trace& trace) {
 void run_nodes(std::vector<NodePtr> roots, std::string_view cause) {
   make_room_for_a_run();
   auto with_earlier_checks = [&] { return with_checks(roots, std::ranges::max(roots, {}, &Node::sequence)->sequence); };
-  Trace trace = trace_of(with_earlier_checks);
+  Trace trace = trace_of(with_earlier_checks, true);
   if (std::vector<NodePtr> reads = reads_left_behind(trace); !reads.empty()) {
     trace = {};
     roots.insert(roots.end(), reads.begin(), reads.end());
-    trace = trace_of(with_earlier_checks);
+    trace = trace_of(with_earlier_checks, true);
   }
   roots.clear();
   run_trace(std::move(trace), cause);
@@ -227,7 +229,7 @@ void run_for(std::span<const ArrayPtr> arrays, std::string_view cause) {
     if (std::ranges::none_of(arrays, pending)) return;
     interpret_small_ops(arrays);
   }
-  if (std::ranges::any_of(arrays, pending)) run_nodes(nodes_of(arrays), cause);
+  while (std::ranges::any_of(arrays, pending)) run_nodes(nodes_of(arrays), cause);
 }
 
 }  // namespace

@@ -95,14 +95,38 @@ void enough_source(Call& call) {
   call.found.indices = {call.positions("mask")[0]};
 }
 
-void classes(Call& call) {
-  Tensor logits = call["self"];
+void require_classes(Call& call, int64_t count) {
   Tensor target = call["target"];
   if (target.is_floating_point()) return;
   target = target.to(at::kLong);
-  call.require_range(target.masked_fill(target.eq(call.constant("ignore_index").toInt()), 0), 0,
-                     logits.size(logits.dim() == 1 ? 0 : 1));
+  call.require_range(target.masked_fill(target.eq(call.constant("ignore_index").toInt()), 0), 0, count);
   call.found.indices = {call.positions("target")[0]};
+}
+
+void classes(Call& call) { require_classes(call, call["self"].size(call["self"].dim() == 1 ? 0 : 1)); }
+void classes_of_weight(Call& call) { require_classes(call, call["linear_weight"].size(0)); }
+
+void alignments(Call& call) {
+  Tensor log_probs = call["log_probs"];
+  call.require_indices("targets", log_probs.size(2));
+  call.require_indices("input_lengths", log_probs.size(0) + 1);
+  call.require_indices("target_lengths", call["targets"].size(1) + 1);
+}
+
+void is_true(Call& call) { call.require(call["condition"]); }
+
+// Only a triangle of a Hermitian matrix is read.
+void finite_matrix(Call& call) {
+  Tensor a = call["A"];
+  if (call.signature.op == "aten::_linalg_eigh") a = call.constant("UPLO").toStringView() == "L" ? a.tril() : a.triu();
+  call.require(a.isfinite());
+  call.found.indices = {call.positions("A")[0]};
+}
+
+// No pivot is 0, so there is nothing that could take the place of a bad one.
+void pivots(Call& call) {
+  if (call.signature.checks) call.require_range(call.operand(1), 1, call.operand(0).size(-2) + 1);
+  call.found.is_declined = call.found.is_declined || !call.operand(0).is_cpu();
 }
 
 void probabilities(Call& call) {
@@ -190,6 +214,11 @@ const ScreeningRule* ScreeningRule::of(const std::string& op) {
     add("cross_entropy_loss", {classes});
     add("cross_entropy_loss_backward nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward",
         {classes, true});
+    add("linear_cross_entropy linear_cross_entropy_backward", {classes_of_weight});
+    add("ctc_loss", {alignments});
+    add("assert_async", {is_true});
+    add("_linalg_eigh _linalg_svd", {finite_matrix});
+    add("linalg_lu_solve lu_unpack", {pivots});
     add("binary_cross_entropy", {probabilities, true});
     add("embedding", {rows, true});
     add("embedding_dense_backward", {rows});
@@ -214,8 +243,8 @@ Screening ScreeningRule::operator()(const Signature& signature, const Tensors& o
 }
 
 bool Screening::holds() const {
-  auto is_true = [](const Tensor& condition) { return condition.item<bool>(); };
-  return !is_declined && std::ranges::all_of(conditions, is_true) && !(traps.defined() && is_true(traps.any()));
+  auto is_met = [](const Tensor& condition) { return condition.item<bool>(); };
+  return !is_declined && std::ranges::all_of(conditions, is_met) && !(traps.defined() && is_met(traps.any()));
 }
 
 Tensor Screening::passed() const {
@@ -228,7 +257,7 @@ void Screening::disarm(Tensors& operands, const Tensor& valid) const {
   if (traps.defined()) operands[divisor] = at::where(traps, 1, operands[divisor].to(divisor_type));
   for (size_t i = 0; valid.defined() && i < indices.size(); ++i) {
     Tensor& operand = operands[indices[i]];
-    operand = operand.is_floating_point() ? at::where(valid, operand, 0) : operand.mul(valid);
+    operand = operand.is_floating_point() || operand.is_complex() ? at::where(valid, operand, 0) : operand.mul(valid);
   }
 }
 

@@ -2,6 +2,6 @@
 
 These are its layers, lowest first. Each imports only `_XLAC` and those listed before it, even inside a function.
 
-    util < trees < config < runtime < data < cluster < diagnostics < capture < composites
+    util < trees < config < runtime < data < cluster < diagnostics < capture < attention < composites
     < dynamo < export < spmd < checkpoint < patches < replay < marking < compile_api < callbacks
 """

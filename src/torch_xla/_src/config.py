@@ -85,9 +85,7 @@ DISK_CACHE_PATH = _text("XLA_PERSISTENT_CACHE_PATH", "", "The disk cache's folde
 DISK_CACHE_READ_ONLY = _flag("XLA_PERSISTENT_CACHE_READ_ONLY", "Load from the disk cache, and store nothing")
 DISK_CACHE_MAX_MIB = _count("XLA_PERSISTENT_CACHE_MAX_MIB", 2048, "The disk cache's size limit")
 PLATFORM = _text("PJRT_DEVICE", "CPU", "The platform")
-ATEN_DEVICE = _choice(
-    "XLA_ATEN_DEVICE", ["auto", "none"], "Whether a device of PyTorch's interprets new graphs"
-)
+ATEN_DEVICE = _choice("XLA_ATEN_DEVICE", ["auto", "none"], "Whether a device of PyTorch's interprets new graphs")
 PLUGIN_PATH = _text("PJRT_LIBRARY_PATH", "", "The platform's PJRT plugin")
 TPU_LIBRARY = _text("TPU_LIBRARY_PATH", "", "The TPU's plugin; by default libtpu's")
 NEURON_LIBRARY = _text("NEURON_LIBRARY_PATH", "", "Neuron's plugin; by default libneuronxla's")

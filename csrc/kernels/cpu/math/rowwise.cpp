@@ -103,6 +103,8 @@ void sum_rows_by_index(const Matrix& rows, const int64_t* index, int64_t skipped
   });
 }
 
+double divisor_of(const CrossEntropy& loss) { return Weights(loss).divisor(); }
+
 void cross_entropy(const CrossEntropy& loss, const Matrix& out) {
   const int64_t rows = loss.logits.rows.size;
   const int64_t n = loss.logits.cols.size;

@@ -24,9 +24,11 @@ struct CrossEntropy {
   float smoothing;
 };
 
+/// The weight of all the rows for a mean, and otherwise 1. It reads no logits.
+double divisor_of(const CrossEntropy& loss);
 /// `out` is a column with each row's loss, or else one element for their sum or mean.
 void cross_entropy(const CrossEntropy& loss, const Matrix& out);
-/// `grad` is a column with an element for each row.
+/// `grad` is a column with an element for each row. `out` may be the logits.
 void cross_entropy_backward(const CrossEntropy& loss, const Matrix& grad, const Matrix& out);
 
 }  // namespace lazuli::kernels

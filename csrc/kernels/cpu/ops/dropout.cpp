@@ -36,8 +36,8 @@ void draw_in_32_bits(uint64_t key, int64_t first, float p, float* scales, int64_
 }
 
 // The same in ATen's ops, for a device. They have no shifts of unsigned integers.
-Tensor mask_on_device(const Tensor& x, float p, uint64_t key) {
-  TORCH_CHECK_NOT_IMPLEMENTED(x.numel() < INT32_MAX, "the positions of the elements need 64 bits");
+Tensor mask_on_device(const Tensor& x, float p, uint64_t key, int64_t draws, PlaneRange part) {
+  TORCH_CHECK_NOT_IMPLEMENTED(draws < INT32_MAX, "the positions of the elements need 64 bits");
   auto low = [](uint64_t bits) { return static_cast<int32_t>(bits); };
   auto shifted = [](const Tensor& z, int by) { return z.bitwise_right_shift(by).bitwise_and_((1 << (32 - by)) - 1); };
   auto mix = [&](const Tensor& z) {
@@ -45,7 +45,9 @@ Tensor mask_on_device(const Tensor& x, float p, uint64_t key) {
     z.bitwise_xor_(shifted(z, 13)).mul_(low(0xC2B2AE35));
     return z.bitwise_xor_(shifted(z, 16));
   };
-  Tensor state = at::arange(1, x.numel() + 1, x.options().dtype(at::kInt));
+  at::TensorOptions integers = x.options().dtype(at::kInt);
+  Tensor state = at::arange(part.first + 1, part.first + part.count + 1, integers);
+  if (draws > part.plane) state = state.add(at::arange(0, draws, part.plane, integers).unsqueeze(1));
   state.mul_(low(lowering::kRandomIncrement)).add_(low(key));
   Tensor bits = mix(mix(state).bitwise_xor_(low(key >> 32)));
   return shifted(bits, 8).ge(static_cast<int64_t>(std::ceil(p * 0x1p24F))).view(x.sizes());
@@ -60,7 +62,8 @@ Tensors dropout(const graph::Signature& signature, Stack& arguments, const Tenso
   if (!signature.draws()) return call_op(*signature.aten->op, std::move(arguments));
   if (draws_in_32_bits(operands[0].numel())) {
     const double p = arguments[1].toDouble();
-    const Tensor mask = dropout_mask(operands[0], p, operands.back().item<int64_t>());
+    const int64_t all = operands[0].numel();
+    const Tensor mask = dropout_mask(operands[0], p, operands.back().item<int64_t>(), {all, 0, all});
     const Tensor x = operands[0].to(at::toOpMathType(operands[0].scalar_type()));
     return {x.mul(mask.to(x.scalar_type()).mul_(p < 1 ? 1 / (1 - p) : 0)), mask};
   }
@@ -105,12 +108,17 @@ Tensors dropout_backward(const graph::Signature& signature, Stack& arguments, co
 
 }  // namespace
 
-Tensor dropout_mask(const Tensor& x, double p, int64_t key) {
-  if (!x.is_cpu()) return mask_on_device(x, static_cast<float>(p), key);
+Tensor dropout_mask(const Tensor& x, double p, int64_t key, PlaneRange part) {
+  const int64_t draws = x.numel() / part.count * part.plane;
+  if (!x.is_cpu()) return mask_on_device(x, static_cast<float>(p), key, draws, part);
   Tensor scales = at::empty(x.sizes(), at::kFloat);
-  const auto draw = draws_in_32_bits(scales.numel()) ? draw_in_32_bits : simd().dropout;
+  const auto draw = draws_in_32_bits(draws) ? draw_in_32_bits : simd().dropout;
   for_each_block(scales.numel(), [&](int64_t first, int64_t count) {
-    draw(key, first, static_cast<float>(p), scales.data_ptr<float>() + first, count);
+    for (int64_t i = first, run = 0; i < first + count; i += run) {
+      run = std::min(first + count - i, part.count - i % part.count);
+      draw(key, i / part.count * part.plane + part.first + i % part.count, static_cast<float>(p),
+           scales.data_ptr<float>() + i, run);
+    }
   });
   return scales.ne(0);
 }

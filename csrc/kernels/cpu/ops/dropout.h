@@ -5,7 +5,12 @@
 
 namespace lazuli::kernels {
 
-/// Whether dropout keeps each element of `x`.
-at::Tensor dropout_mask(const at::Tensor& x, double p, int64_t key);
+/// A part of a tensor: of each of its planes of `plane` elements, `count` from `first` on.
+struct PlaneRange {
+  int64_t plane, first, count;
+};
+
+/// Whether dropout keeps each element of `x`, which is that part of what it draws for.
+at::Tensor dropout_mask(const at::Tensor& x, double p, int64_t key, PlaneRange part);
 
 }  // namespace lazuli::kernels

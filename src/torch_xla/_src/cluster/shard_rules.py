@@ -34,30 +34,12 @@ def _rms_norm_backward(grad: Any, x: Any, shape: list[int], *_: Any) -> Iterator
     yield from (([dim, _P], [dim, dim, _R]) for dim in range(x.ndim - len(shape)))
 
 
-def _batch_and_heads(query: Any, key: Any, mask: Any) -> Iterator[tuple[int, int | str]]:
-    """With the mask's placement. Grouped heads must stay with their keys."""
-    for dim in (0, 1):
-        if query.shape[dim] == key.shape[dim] or key.shape[dim] % query.mesh.size() == 0:
-            yield dim, dim if mask is not None and mask.shape[dim] > 1 else _R
-
-
-def _attention(query: Any, key: Any, value: Any, mask: Any, *_: Any) -> Iterator[_Way]:
-    yield from (([dim, dim], [dim, dim, dim, masked]) for dim, masked in _batch_and_heads(query, key, mask))
-
-
-def _attention_backward(grad: Any, query: Any, key: Any, value: Any, mask: Any, *_: Any) -> Iterator[_Way]:
-    for dim, masked in _batch_and_heads(query, key, mask):
-        yield [dim, dim, dim, _P if masked == _R else dim], [dim, dim, dim, dim, masked, dim, dim]
-
-
 # With the results that a call has.
 _RULES: dict[str, tuple[Callable[..., Iterator[_Way]], Callable[..., list[bool]]]] = {
     "linear": (_linear, lambda *_: [True]),
     "linear_backward": (_linear_backward, lambda *arguments: arguments[3]),
     "rms_norm": (_rms_norm, lambda *_: [True]),
     "rms_norm_backward": (_rms_norm_backward, lambda *arguments: [True, arguments[3] is not None]),
-    "scaled_dot_product_attention": (_attention, lambda *_: [True, True]),
-    "scaled_dot_product_attention_backward": (_attention_backward, lambda *arguments: [True] * 3 + [arguments[9]]),
 }
 
 

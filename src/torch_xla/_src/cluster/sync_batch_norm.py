@@ -21,7 +21,9 @@ def forward(original: Callable[..., Tensor], module: Any, input: Tensor) -> Tens
     x = input.to(torch.promote_types(input.dtype, torch.float32)).transpose(1, -1)
     rows = x.flatten(0, -2)
     own = torch.var_mean(rows, 0, correction=0) if len(rows) else (rows.sum(0),) * 2
-    gathered = differentiable.all_gather(torch.stack([*own, torch.full_like(own[0], len(rows))])[None], 0, [ranks], local=False)
+    gathered = differentiable.all_gather(
+        torch.stack([*own, torch.full_like(own[0], len(rows))])[None], 0, [ranks], local=False
+    )
     variances, means, counts = gathered.unbind(1)
     total = counts.sum(0).detach()
     shares = counts.detach() / total

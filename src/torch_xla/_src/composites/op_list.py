@@ -10,7 +10,7 @@ from torch_xla._src.config import Undo
 PREFIX = "composite."
 DEFAULT = {"batch_norm", "group_norm", "layer_norm", "rms_norm", "scaled_dot_product_attention"}
 DEFAULT |= {"cross_entropy_loss", "gelu", "log_softmax", "rope", "silu", "softmax", "swiglu"}
-DEFAULT |= {"int_mm", "scaled_mm", "scaled_mm_v2"}
+DEFAULT |= {"int_mm", "scaled_mm", "scaled_mm_v2", "linear_cross_entropy"}
 
 
 def check_op_name(name: str, origin: str) -> None:
@@ -31,7 +31,9 @@ def select(selection: str | Iterable[str], origin: str) -> Undo:
     ops = names - {"all", "default"}
     for name in sorted(ops - DEFAULT):
         check_op_name(name, origin)
-    return config.change(all_composites="all" in names, composites=ops | DEFAULT if names & {"all", "default"} else ops)
+    if names & {"all", "default"}:  # A loss that is asked for by name is not joined with its Linear.
+        ops |= DEFAULT - ({"linear_cross_entropy"} if "cross_entropy_loss" in ops else set())
+    return config.change(all_composites="all" in names, composites=ops)
 
 
 def set_composites(selection: str | Iterable[str]) -> Undo:

@@ -11,10 +11,12 @@ from typing import NamedTuple
 from torch_xla._src.composites import marker_kernels, markers, xla_ops
 from torch_xla._src.patches import (
     accelerator,
+    attention,
     control_flow,
     distributed,
     jit,
     libraries,
+    losses,
     optimizers,
     registration,
     shutdown,
@@ -68,7 +70,9 @@ PATCHES = (
     Patch("type names", LATE, accelerator.accept_type_names, "Tensor.type"),
     Patch("denormals", LATE, registration.launch_before_denormal_mode, "torch.set_flush_denormal"),
     Patch("exchange", LATE, storage.allow_exchange, "Tensor's DLPack methods, and the pickling of storages for queues"),
-    Patch("flex_attention", LATE, registration.allow_flex_attention, "its device check and autocast, once imported"),
+    Patch("flex_attention", LATE, attention.serve_flex_attention, "its device check and kernels, once imported"),
+    Patch("packed sequences", LATE, attention.serve_packed_sequences, "flash attention, and jagged tensors' choice"),
+    Patch("linear_cross_entropy", LATE, losses.join_linear_cross_entropy, "its chunked forms, once imported"),
     Patch("control flow", LATE, control_flow.route_higher_order_ops, "cond, while_loop and scan, and their front end"),
     Patch("storages", LATE, storage.wrap_methods, "Tensor's deepcopy and pickling, and five methods of UntypedStorage"),
     Patch("fast optimizers", LATE, optimizers.allow_fast_paths, "the lists of foreach and fused devices and classes"),

@@ -106,4 +106,6 @@ def passes_whole_ops_on(tensor: Tensor) -> bool:
     if type(tensor) is getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None):
         _register_shard_rules()
         return True
-    return type(tensor) is getattr(sys.modules.get("torch.distributed._functional_collectives"), "AsyncCollectiveTensor", None)
+    return type(tensor) is getattr(
+        sys.modules.get("torch.distributed._functional_collectives"), "AsyncCollectiveTensor", None
+    )

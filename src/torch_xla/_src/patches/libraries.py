@@ -80,7 +80,9 @@ def _gather_object(original: Function, object: Any) -> Any:
 
 def _start_accelerator(original: Function, state: Any, *args: Any, **kwargs: Any) -> None:
     """It shards with FSDP2 only among GPUs, for which it calls nothing but `torch.distributed`."""
-    if getattr(kwargs.get("fsdp_plugin"), "fsdp_version", None) == 2 and not getattr(type(state), "_shared_state", None):
+    if getattr(kwargs.get("fsdp_plugin"), "fsdp_version", None) == 2 and not getattr(
+        type(state), "_shared_state", None
+    ):
         accelerate = sys.modules["accelerate.state"]
         shared = accelerate.PartialState(kwargs.get("cpu", False))
         if shared.backend == "xla" and shared.num_processes > 1:
@@ -111,7 +113,9 @@ def _patch_training_arguments(module: Any) -> None:
 
     def parallel_mode(self: Any) -> Any:
         mode, options = original.fget(self), self.fsdp_config
-        wants_fsdp2 = self.fsdp and isinstance(options, dict) and not options.get("xla") and options.get("version", 2) == 2
+        wants_fsdp2 = (
+            self.fsdp and isinstance(options, dict) and not options.get("xla") and options.get("version", 2) == 2
+        )
         return module.ParallelMode.DISTRIBUTED if mode.name == "TPU" and wants_fsdp2 and self.world_size > 1 else mode
 
     module.TrainingArguments.parallel_mode = property(parallel_mode, doc=original.__doc__)

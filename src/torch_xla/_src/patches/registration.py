@@ -62,27 +62,6 @@ def take_over_from_inductor() -> None:
     wrap(torch._TorchCompileInductorWrapper, "__call__", compile_graph)
 
 
-def allow_flex_attention() -> None:
-    """`flex_attention` refuses devices that it doesn't know, though its plain form runs on any."""
-
-    def validate(original: Any, query: torch.Tensor, *others: torch.Tensor) -> None:
-        if query.device.type != "xla":
-            original(query, *others)
-
-    def under_autocast(*args: Any, **kwargs: Any) -> Any:
-        dtype = torch.get_autocast_dtype("xla")
-        operands = [each if each.dtype is torch.float64 else each.to(dtype) for each in args[:3]]
-        with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(key)):
-            return torch.ops.higher_order.flex_attention(*operands, *args[3:], **kwargs)
-
-    def patch(module: ModuleType) -> None:
-        wrap(module, "_validate_device", validate)
-        torch.ops.higher_order.flex_attention.py_impl(key)(under_autocast)
-
-    key = torch._C._dispatch_key_parse("AutocastXLA")
-    after_import("torch.nn.attention.flex_attention", patch)
-
-
 def fork_with_torch() -> None:
     """A plain `fork_rng()` restores only the generators of the CPU and of one kind of accelerator."""
 

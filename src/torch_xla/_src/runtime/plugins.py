@@ -85,7 +85,9 @@ def aten_device() -> str:
     try:
         return name if name in ("auto", "none") else str(torch.device(name))
     except (RuntimeError, TypeError):
-        raise ValueError(f"aten_device() should return a PyTorch device, 'auto' or None, but returned {name!r}") from None
+        raise ValueError(
+            f"aten_device() should return a PyTorch device, 'auto' or None, but returned {name!r}"
+        ) from None
 
 
 def library_path() -> str:
