@@ -110,9 +110,9 @@ def _prompt(size: int) -> tuple[nn.Module, Batch]:
 _distilgpt2 = partial(_gpt2, layers=6, width=768, heads=12, vocabulary=50257)
 
 
-def _llama(size: int) -> tuple[nn.Module, Batch]:
-    shape = {**_ENCODER, "intermediate_size": 704, "num_key_value_heads": 2, "vocab_size": 8192}
-    return transformers_model("LlamaForCausalLM", **shape, use_cache=False), _text(size, 512)
+def _llama(size: int, vocabulary: int = 8192) -> tuple[nn.Module, Batch]:
+    shape = {**_ENCODER, "intermediate_size": 704, "num_key_value_heads": 2, "vocab_size": vocabulary}
+    return transformers_model("LlamaForCausalLM", **shape, use_cache=False), _text(size, 512, vocabulary)
 
 
 def _bert(size: int) -> tuple[nn.Module, Batch]:
@@ -182,6 +182,7 @@ WORKLOADS = {
     "resnet": Workload(_resnet, 16),
     "deep": Workload(partial(_gpt2, layers=12, width=32, heads=2, vocabulary=256, length=16), 2),
     "distilgpt2": Workload(_distilgpt2, 4),
+    "llama-128k": Workload(partial(_llama, vocabulary=128_000), 8),
     "vit": Workload(_vit, 16),
     "t5": Workload(_t5, 8),
     "lstm": Workload(_lstm, 16),

@@ -85,6 +85,20 @@ def test_a_checkpointing_policy_saves_what_it_names(tier, saved):
     torch.testing.assert_close(actual, expected)
 
 
+@pytest.mark.parametrize("record", [torch.compile, torch_xla.composite("test.product")], ids=["compiled", "composite"])
+def test_a_checkpointing_policy_keeps_nothing_from_inside_a_recorded_function(record):
+    contexts = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    inner = record(lambda x, weight: (x @ weight).tanh())
+
+    def program(device):
+        x, weight = leaves(device, (6, 8), (8, 8))
+        apply = inner if device == "xla" else lambda x, weight: (x @ weight).tanh()
+        output = checkpoint(lambda x: apply(x @ weight, weight) @ weight, x, use_reentrant=False, context_fn=contexts)
+        return with_gradients(output, [x, weight])
+
+    assert_same_with_no_fallback(program)
+
+
 def dense(query, key, value, mask_mod, score_mod):
     key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
     scores = query @ key.mT / query.shape[3] ** 0.5
@@ -123,6 +137,20 @@ def test_flex_attention(tier, mask, mod, compiled):
             attend = torch.compile(flex.flex_attention, dynamic=False) if compiled else flex.flex_attention
             output = attend(*inputs, score_mod, blocks, enable_gqa=True)
         return with_gradients(output, [*inputs, bias] if mod == "learned" else inputs)
+
+    assert_same_with_no_fallback(program)
+
+
+def test_compiled_flex_attention_under_selective_checkpointing(tier):
+    contexts = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+
+    def program(device):
+        inputs = leaves(device, *[(1, 2, 140, 16)] * 3)
+        if device == "cpu":
+            return with_gradients(F.scaled_dot_product_attention(*inputs, is_causal=True), inputs)
+        mask = flex.create_block_mask(lambda b, h, q, k: q >= k, None, None, 140, 140, "xla")
+        attend = functools.partial(torch.compile(flex.flex_attention), block_mask=mask)
+        return with_gradients(checkpoint(attend, *inputs, use_reentrant=False, context_fn=contexts), inputs)
 
     assert_same_with_no_fallback(program)
 

@@ -5,7 +5,6 @@
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_backward.h>
 #include <ATen/ops/arange.h>
-#include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/ones.h>
 #include <ATen/ops/where.h>
@@ -76,14 +75,14 @@ std::tuple<Tensor, Tensor> plain_attention(const Tensor& query, const Tensor& ke
                                            int64_t seed) {
   Tensor keys = repeat_heads(widened(key), query);
   Tensor values = repeat_heads(widened(value), query);
-  Tensors outputs;
-  Tensors sums;
+  Tensor outputs = values.new_empty({query.size(0), query.size(1), query.size(2), value.size(3)});
+  Tensor sums = values.new_empty(query.sizes().slice(0, 3));
   for (QueryChunk chunk : chunks_of(query, key)) {
     auto [weights, logsumexp] = attention_weights(chunk, query, keys, mask, is_causal, scale);
-    outputs.push_back(dropped(chunk, weights, dropout_p, seed).matmul(values));
-    sums.push_back(logsumexp);
+    chunk.of(outputs).copy_(dropped(chunk, weights, dropout_p, seed).matmul(values));
+    chunk.of(sums).copy_(logsumexp);
   }
-  return outputs.size() == 1 ? std::tuple(outputs[0], sums[0]) : std::tuple(at::cat(outputs, 2), at::cat(sums, 2));
+  return {outputs, sums};
 }
 
 std::tuple<Tensor, Tensor, Tensor, Tensor> plain_attention_backward(

@@ -54,6 +54,7 @@ class LaunchLock {
   }
   static inline thread_local bool held = false;
   runtime::WithoutGil without_gil_;
+  c10::impl::ExcludeDispatchKeyGuard unseen_by_modes_{c10::python_ks};
 };
 
 std::vector<NodePtr> nodes_of(std::span<const ArrayPtr> arrays) {

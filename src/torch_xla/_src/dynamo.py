@@ -8,7 +8,7 @@ from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import checkpoint
 
 from torch_xla import _XLAC
-from torch_xla._src.capture.context import can_record, is_transformed
+from torch_xla._src.capture.context import can_record, is_transformed, without_caching_modes
 from torch_xla._src.capture.forward_backward import RecordedForwardBackward, Unrepeatable
 from torch_xla._src.diagnostics import explain
 from torch_xla._src.util import graph_modules
@@ -67,7 +67,8 @@ class _CompiledGraph:
 
         try:
             self._check(template, tensors)
-            return RecordedForwardBackward(op_by_op, tensors), structure[0]
+            with without_caching_modes():
+                return RecordedForwardBackward(op_by_op, tensors), structure[0]
         except Exception as error:  # An error of the program's own is raised again when the graph runs op by op.
             _XLAC.count("DynamoGraphsRunOpByOp")
             explain.say(f"a graph of torch.compile is recorded op by op at each call: {error}")

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
+from torch.utils import _python_dispatch as dispatch
 
 from torch_xla import _XLAC
 
@@ -49,11 +50,29 @@ def isolated() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def without_caching_modes() -> Iterator[None]:
+    """Hide ops from selective checkpointing, whose cache would keep a body's placeholders. It recomputes the call."""
+
+    def swap(modes: Sequence[dispatch.TorchDispatchMode]) -> None:
+        for _ in range(torch._C._len_torch_dispatch_stack()):
+            torch._C._pop_torch_dispatch_stack(None)
+        for mode in modes:
+            torch._C._push_on_torch_dispatch_stack(mode)
+
+    modes = dispatch._get_current_dispatch_mode_stack()
+    with contextlib.ExitStack() as stack:
+        if hidden := [mode for mode in modes if mode.ignore_compile_internals() and not mode.is_infra_mode()]:
+            swap([mode for mode in modes if mode not in hidden])
+            stack.callback(swap, modes)
+        yield
+
+
+@contextlib.contextmanager
 def capturing(capture: "_XLAC.Capture") -> Iterator[None]:
     """Record this thread's ops in `capture`. Backward passes run on this thread too, so that they are included."""
     capture.enter()
     try:
-        with isolated(), torch.autograd.set_multithreading_enabled(False):
+        with isolated(), without_caching_modes(), torch.autograd.set_multithreading_enabled(False):
             yield
     finally:
         capture.leave()
