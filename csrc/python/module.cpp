@@ -8,7 +8,9 @@
 #include "graph/emit/channels_last.h"
 #include "graph/exec/executor.h"
 #include "graph/exec/program.h"
+#include "graph/exec/rewrite.h"
 #include "python/bindings.h"
+#include "runtime/cpu/arena.h"
 #include "runtime/cpu/block_cache.h"
 #include "runtime/free_list.h"
 #include "stablehlo/safeguards.h"
@@ -101,6 +103,7 @@ void bind_runtime(py::module_& m) {
     graph::wait();
     runtime::release_dropped();
     runtime::clear_free_lists();
+    runtime::release_idle_pages();
     runtime::free_cached_blocks();
   });
   m.def("resize_storage", resize_storage);
@@ -136,6 +139,7 @@ void bind_text(py::module_& m) {
   m.def("pending_module", [] {  // As it would be compiled.
     Printable pending(std::nullopt);
     graph::guard_writes(pending.trace);
+    graph::run_passes(pending.trace, false);
     graph::Graph& graph = pending.trace.graph;
     std::set<hlo::Ints> reordered = runtime::target().has_cudnn ? channels_last_shapes(graph) : std::set<hlo::Ints>();
     for (size_t i = 0; const hlo::Type& type : graph.input_types())

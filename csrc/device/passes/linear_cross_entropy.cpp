@@ -36,12 +36,8 @@ bool is_large_loss(const graph::Signature& signature) {
 
 // A user who has listed or replaced one of the ops gets it. The default list has the loss, and the joined op too.
 bool may_join(const Settings& settings, const graph::Signature& signature) {
-  auto is_replaced = [&](const UserKernel& kernel) {
-    return kernel.platform == runtime::device_type() && signature.composite.starts_with(kernel.composite) &&
-           (kernel.composite == signature.composite || kernel.composite + "_backward" == signature.composite);
-  };
   bool is_covered = is_large_loss(signature) && settings.composites.contains("linear_cross_entropy");
-  return std::ranges::none_of(settings.kernels, is_replaced) && (is_covered || !is_composite(settings, signature)) &&
+  return !is_replaced(settings, signature) && (is_covered || !is_composite(settings, signature)) &&
          (!signature.has_products || signature.allows_tf32 == allows_tf32(at::Float32Op::MATMUL));
 }
 

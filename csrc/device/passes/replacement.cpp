@@ -26,17 +26,17 @@ graph::SignaturePtr record_formula(const std::string& name, Key key, const Types
     if (results.empty()) return std::make_shared<graph::SignaturePtr>();
     graph::Body body = capture.body(operands, results, capture.take_checks());
     TORCH_INTERNAL_ASSERT(body.inputs.size() == operands.size(), name, " has a number among its operands");
+    // One op stays itself, so that it can work in place.
+    const graph::Graph& made = *body.graph;
+    auto is_next_input = [next = 0](int id) mutable { return id == ~next++; };
+    if (made.instructions.size() == 1 && made.result_count == 1 && made.outputs == std::vector{0} &&
+        made.operands.size() == operands.size() && std::ranges::all_of(made.operands, is_next_input) &&
+        made.instructions[0].signature->aten)
+      return std::make_shared<graph::SignaturePtr>(made.instructions[0].signature);
     std::shared_ptr<OpPlan> plan = plan_of_body(name, body, operands, results);
     share_id(*plan, key_of_body(body, operands, results));
     return std::make_shared<graph::SignaturePtr>(std::move(plan));
   });
-}
-
-hlo::Type type_of_value(const graph::Rewrite& rewrite, int id) {
-  if (id >= 0) return rewrite.graph().type_of(id);
-  const graph::Graph::Instruction& reader = rewrite.graph().instructions[rewrite.readers(id).at(0)];
-  std::span<const int> operands = rewrite.graph().operands_of(reader);
-  return reader.signature->operands[std::ranges::find(operands, id) - operands.begin()].type;
 }
 
 }  // namespace
@@ -45,10 +45,17 @@ Replacement::Replacement(const std::string& name, Key key, const ValueIds& opera
                          const Formula& formula) {
   Types types;
   for (std::optional<int> id : operands) {
-    types.push_back(id ? std::optional(type_of_value(rewrite, *id)) : std::nullopt);
+    types.push_back(id ? std::optional(rewrite.type_of(*id)) : std::nullopt);
     if (id) operands_.push_back(*id);
   }
   signature_ = record_formula(name, std::move(key), types, formula);
+}
+
+bool is_replaced(const Settings& settings, const graph::Signature& signature) {
+  return std::ranges::any_of(settings.kernels, [&](const UserKernel& kernel) {
+    return kernel.platform == runtime::device_type() &&
+           (kernel.composite == signature.composite || kernel.composite + "_backward" == signature.composite);
+  });
 }
 
 std::vector<int> defined_results(const graph::Rewrite& rewrite, size_t instruction) {

@@ -29,6 +29,8 @@ class Replacement {
   std::vector<int> operands_;
 };
 
+/// Whether a user has a kernel for the op, which a pass must then leave as it is.
+bool is_replaced(const Settings& settings, const graph::Signature& signature);
 /// Has the instruction pass on these values, as those of its results that are not None.
 void forward_values(graph::Rewrite& rewrite, size_t instruction, std::vector<int> values);
 /// The ids of the instruction's results that are not None.

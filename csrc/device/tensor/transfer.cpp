@@ -12,11 +12,13 @@
 #include "graph/exec/small_ops.h"
 #include "graph/ir/body.h"
 #include "graph/spmd/resharding.h"
+#include "runtime/cpu/arena.h"
 
 namespace lazuli {
 namespace {
 
 ArrayPtr upload(const at::Tensor& source, const at::Tensor& like) {
+  runtime::InArena in_arena;
   bool is_beside_xla = !source.is_cpu() && graph::may_interpret() && source.device() == runtime::aten_device();
   at::Tensor dense = source.to(is_beside_xla ? source.device() : at::kCPU, like.scalar_type())
                          .expand(like.sizes())

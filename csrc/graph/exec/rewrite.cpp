@@ -44,6 +44,18 @@ std::optional<int> Rewrite::operand(size_t instruction, std::string_view argumen
   return position < 0 ? std::nullopt : std::optional(graph().operands_of(graph().instructions[instruction])[position]);
 }
 
+hlo::Type Rewrite::type_of(int id) const {
+  for (const Edit& edit : std::views::values(edits_)) {
+    auto found = std::ranges::find(edit.results, id);
+    if (id >= graph().result_count && found != edit.results.end())
+      return edit.signature->results[found - edit.results.begin()]->type;
+  }
+  if (id >= 0) return graph().type_of(id);
+  const Graph::Instruction& reader = graph().instructions[readers(id).at(0)];
+  std::span<const int> operands = graph().operands_of(reader);
+  return reader.signature->operands[std::ranges::find(operands, id) - operands.begin()].type;
+}
+
 bool Rewrite::writes(size_t instruction) const {
   return !graph().guards_of(instruction).empty() ||
          std::ranges::binary_search(trace_.writes, static_cast<int>(instruction), {}, &Trace::Write::instruction);

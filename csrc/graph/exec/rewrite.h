@@ -22,6 +22,8 @@ class Rewrite {
   /// The operand for one of the op's tensor arguments; nothing for None.
   std::optional<int> operand(size_t instruction, std::string_view argument) const;
   int result(size_t instruction, int index = 0) const { return graph().instructions[instruction].first_result + index; }
+  /// Also of a new value, once an instruction gives it.
+  hlo::Type type_of(int id) const;
   /// Nothing for an input, and for a write, which may have to give its old value.
   std::optional<size_t> producer(int id) const;
   /// The instructions that read a value.

@@ -16,6 +16,7 @@
 #include "graph/interpreter/method.h"
 #include "graph/interpreter/views.h"
 #include "graph/ir/writes.h"
+#include "runtime/cpu/arena.h"
 
 namespace lazuli::graph {
 namespace {
@@ -264,6 +265,7 @@ class Interpreter {
   std::shared_ptr<const Settings> settings_ = settings();
   std::shared_ptr<const at::ThreadLocalState> profiler_ = profiler_state();
   HostState state_;
+  runtime::InArena in_arena_;
   bool repeating_ = false;
   bool first_is_free_ = false;  // The current instruction may overwrite its first operand, although that is a view.
   /// By the signature's id. Kernels' results refer to geometries that these hold.

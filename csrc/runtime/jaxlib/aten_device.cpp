@@ -7,6 +7,7 @@
 #include <ATen/ops/from_blob.h>
 #include <c10/core/CachingDeviceAllocator.h>
 
+#include "runtime/cpu/arena.h"
 #include "runtime/jaxlib/client.h"
 #include "stablehlo/movement.h"
 
@@ -244,6 +245,7 @@ int64_t memory_available_to_aten() {
 
 void make_room_for_xla(int64_t bytes) {
   constexpr int64_t kSpare = int64_t{1} << 30;  // For the libraries' workspaces.
+  release_idle_pages(bytes);
   c10::DeviceAllocator* allocator = may_have_cached ? caching_allocator() : nullptr;
   if (allocator == nullptr || !allocator->initialized()) return;
   if (static_cast<int64_t>(allocator->getMemoryInfo(tested_device->index()).first) - kSpare >= bytes) return;

@@ -6,6 +6,7 @@
 #include <ranges>
 #include <set>
 
+#include "runtime/cpu/arena.h"
 #include "runtime/cpu/block_cache.h"
 #include "runtime/cpu/host.h"
 #include "runtime/free_list.h"
@@ -319,7 +320,7 @@ void reset_peak_memory() {
 
 int64_t available_memory() {
   if (!has_host_memory()) return memory_info().limit - bytes_used;
-  return (host_memory().available + cached_bytes()) / (partitioned() ? std::ssize(devices().local) : 1);
+  return (host_memory().available + cached_bytes() + idle_bytes()) / (partitioned() ? std::ssize(devices().local) : 1);
 }
 
 }  // namespace lazuli::runtime
