@@ -154,11 +154,14 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.described_gpu", description=__doc__)
     parser.add_argument("workloads", nargs="*", default=FOR_GPUS, help=f"any of {', '.join(WORKLOADS)}")
     parser.add_argument("--hlo", type=Path, metavar="FOLDER", help="also write each step's optimized HLO there")
+    parser.add_argument("--batch-multiplier", type=float, default=1, metavar="X", help="scale each batch size")
+    parser.add_argument("--composites", default="default", help="as XLA_COMPOSITE_OP; a listed op is never joined")
     args = parser.parse_args()
     os.environ.update(stand_in())
     rows = []
     for name in args.workloads:
-        compiled = compile_module(module_of(TrainingStep(name, "xla", autocast=True)))
+        with torch_xla.set_composites(args.composites):
+            compiled = compile_module(module_of(TrainingStep(name, "xla", True, args.batch_multiplier)))
         gc.collect()  # Or the next workload would run this one's pending step.
         if args.hlo:
             (args.hlo / f"{name}.txt").write_text(compiled.hlo)

@@ -46,6 +46,10 @@ Attended attend(const Chunk& chunk, V query, V key, const OptionalValue& mask, b
   // Eager turns a boolean mask into an additive one, so NaN in a masked score still propagates.
   if (mask) {
     Value bias = chunk.of(*mask, kRows);
+    if (bias.dtype() == DType::I32) {  // Ranges of keys.
+      Value position = iota({DType::I32, {1, key.size(kRows)}}, 1);
+      bias = (position >= slice(bias, kColumns, 0, 1)) & (position < slice(bias, kColumns, 1, 2));
+    }
     scores = scores + (bias.dtype() == DType::Bool ? where(bias, 0, never) : convert(bias, scores.dtype()));
   }
   if (is_causal) {
@@ -69,7 +73,7 @@ Values fold_queries(V query, V key, const Types& state,
                      step);
 }
 
-LOWER("lazuli::scaled_dot_product_attention",
+LOWER("lazuli::scaled_dot_product_attention lazuli::ranged_attention",
       [](V query, V key, V value, const OptionalValue& mask, bool is_causal, double scale, V dropout_p, V seed) {
         constexpr size_t kDropoutArgument = 6;
         Value keys = repeat_heads(key, query);
@@ -91,7 +95,7 @@ Value add_to_mask(const Chunk& chunk, V total, V grad_scores) {
 }
 
 // Recomputes the softmax and ignores `logsumexp`, in which a row masked by the least finite number has lost its sum.
-LOWER("lazuli::scaled_dot_product_attention_backward",
+LOWER("lazuli::scaled_dot_product_attention_backward lazuli::ranged_attention_backward",
       [](V grad, V query, V key, V value, const OptionalValue& mask, V /*output*/, V /*logsumexp*/, bool is_causal,
          double scale, bool mask_requires_grad, V dropout_p, V seed) {
         constexpr size_t kDropoutArgument = 10;

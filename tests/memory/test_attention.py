@@ -111,6 +111,7 @@ def dense(query, key, value, mask_mod, score_mod):
 MASKS = {
     "window": lambda documents: lambda b, h, q, k: (q >= k) & (q - k < 70),
     "documents": lambda documents: lambda b, h, q, k: documents[b, q] == documents[b, k],
+    "dilated": lambda documents: lambda b, h, q, k: (q - k) % 3 == 0,
     "by head": lambda documents: lambda b, h, q, k: (k < 90 * h) & (q != 5),
 }
 MODS = {
@@ -122,7 +123,13 @@ MODS = {
 
 @pytest.mark.parametrize(
     ("mask", "mod", "compiled"),
-    [("window", "none", True), ("documents", "capped", False), ("by head", "learned", True), (None, "learned", False)],
+    [
+        *((mask, "none", mask == "window") for mask in MASKS),
+        (None, "none", False),
+        ("documents", "capped", False),
+        ("by head", "learned", True),
+        (None, "learned", False),
+    ],
 )
 def test_flex_attention(tier, mask, mod, compiled):
     def program(device):
@@ -194,6 +201,19 @@ def test_varlen_attention(tier, window):
         return with_gradients(varlen_attn(*inputs, starts, starts, 150, 150, window_size=window), inputs)
 
     assert_same_with_no_fallback(program)
+
+
+@pytest.mark.cpu_platform("elsewhere the loops over blocks serve")
+def test_packed_sequences_and_windows_use_the_kernel(tier):
+    x, starts = leaves("xla", (300, 2, 16))[0], STARTS.to("xla", torch.int32)
+    mask = flex.create_block_mask(lambda b, h, q, k: (q - k).abs() < 9, None, None, 300, 300, "xla")
+    for attend in (
+        lambda: varlen_attn(x, x, x, starts, starts, 150, 150),
+        lambda: flex.flex_attention(*[x.transpose(0, 1)[None]] * 3, block_mask=mask),
+    ):
+        with torch_xla.verify_kernels(), torch_xla.composite_report() as report:
+            attend().sum().backward()
+        assert sum(row.kernel for row in report if "ranged_attention" in row.name) == 2
 
 
 def test_varlen_attention_refuses_offsets_out_of_order(tier):

@@ -1,4 +1,4 @@
-"""The pass that joins a Linear and its cross entropy: where it fires, where it must not, and that nothing else changes."""
+"""The pass that joins a Linear and its cross entropy: where it fires, and where it must not."""
 
 import pytest
 import torch

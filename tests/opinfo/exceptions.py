@@ -46,24 +46,14 @@ FALLBACKS = {
         _index_put_impl _unique _unique2 bincount index index_put masked_select nonzero repeat_interleave
         unique_consecutive unique_dim
     """,
-    "Matrix factorizations, and what is built on them, are left to LAPACK.": """
-        _linalg_det _linalg_eigh _linalg_eigvals _linalg_slogdet _linalg_solve_ex _linalg_svd geqrf linalg_eig
-        linalg_eigvals linalg_householder_product linalg_inv_ex linalg_ldl_factor_ex linalg_ldl_solve linalg_lstsq
-        linalg_lu linalg_lu_factor_ex linalg_lu_solve linalg_matrix_exp linalg_pinv linalg_qr lu_unpack ormqr
-    """,
-    "StableHLO has no such special function.": """
-        frexp gcd igamma igammac lcm special_airy_ai special_bessel_j0 special_bessel_j1 special_bessel_y0
-        special_bessel_y1 special_modified_bessel_k0 special_modified_bessel_k1 special_ndtri
-        special_scaled_modified_bessel_k0 special_scaled_modified_bessel_k1
+    "LAPACK has general eigenvalues, LDL, and least squares where the rank decides a shape.": """
+        _linalg_eigvals linalg_eig linalg_eigvals linalg_ldl_factor_ex linalg_ldl_solve linalg_lstsq
     """,
     "These have neither a lowering nor a usable decomposition.": """
-        _ctc_loss _ctc_loss_backward _histogramdd_bin_edges _histogramdd_from_bin_cts
-        _histogramdd_from_bin_tensors _segment_reduce_backward
-        _to_sparse hash_tensor histogram multi_margin_loss_backward multilabel_margin_loss_backward nonzero_static
-        segment_reduce
+        _histogramdd_bin_edges _histogramdd_from_bin_cts _histogramdd_from_bin_tensors _segment_reduce_backward
+        _to_sparse hash_tensor histogram nonzero_static segment_reduce
     """,
     "Only for integers, whose averages eager truncates.": "avg_pool2d avg_pool3d",
-    "Deprecated in favour of `torch.linalg.cholesky`, which is lowered.": "cholesky",
 }
 
 

@@ -40,7 +40,8 @@ def test_the_debug_llama_trains(tmp_path, choice):
         --model.name=llama3 --model.flavor=debugmodel --model.hf_assets_path={tmp_path} --job.dump_folder={tmp_path}/out
         --training.dataset=c4_test --training.dataset_path={tmp_path}/text --training.steps=8 --training.seq_len=64
         --training.local_batch_size=4 --lr_scheduler.warmup_steps=2 --metrics.log_freq=1
-        --metrics.disable_color_printing --activation_checkpoint.mode=selective --checkpoint.enable --debug.seed=0 {choice}
+        --metrics.disable_color_printing --activation_checkpoint.mode=selective --checkpoint.enable
+        --debug.seed=0 {choice}
     """
     environment = {"PJRT_DEVICE": "CPU", "XLA_COMPILE_POLICY": "auto", "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"}
     output = torchrun("-m", "torchtitan.train", *options.split(), **environment)

@@ -104,17 +104,20 @@ Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value, co
   return at::native::scaled_dot_product_attention(query, key, value, mask, dropout_p, is_causal, scale, enable_gqa);
 }
 
+// In `ranged_attention` the mask is int32, and has two columns: each query's first key, and the one after its last.
 TORCH_LIBRARY_FRAGMENT(lazuli, m) {
-  m.def(
-      "scaled_dot_product_attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask, bool is_causal, "
-      "float scale, float dropout_p=0.0, int seed=0) -> (Tensor output, Tensor logsumexp)",
-      torch::dispatch(c10::kMeta, attention_meta));
+  for (std::string name : {"scaled_dot_product_attention", "ranged_attention"}) {
+    m.def((name + "(Tensor query, Tensor key, Tensor value, Tensor? attn_mask, bool is_causal, float scale, "
+                  "float dropout_p=0.0, int seed=0) -> (Tensor output, Tensor logsumexp)")
+              .c_str(),
+          torch::dispatch(c10::kMeta, attention_meta));
+    m.def((name + "_backward(Tensor grad_output, Tensor query, Tensor key, Tensor value, Tensor? attn_mask, "
+                  "Tensor output, Tensor logsumexp, bool is_causal, float scale, bool mask_requires_grad, "
+                  "float dropout_p=0.0, int seed=0) -> (Tensor, Tensor, Tensor, Tensor)")
+              .c_str(),
+          torch::dispatch(c10::kMeta, attention_backward_meta));
+  }
   m.impl("scaled_dot_product_attention", c10::kAutograd, differentiate(kDerivative));
-  m.def(
-      "scaled_dot_product_attention_backward(Tensor grad_output, Tensor query, Tensor key, Tensor value, "
-      "Tensor? attn_mask, Tensor output, Tensor logsumexp, bool is_causal, float scale, bool mask_requires_grad, "
-      "float dropout_p=0.0, int seed=0) -> (Tensor, Tensor, Tensor, Tensor)",
-      torch::dispatch(c10::kMeta, attention_backward_meta));
 }
 
 FRONT_END("scaled_dot_product_attention", attention)

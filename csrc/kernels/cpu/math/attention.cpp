@@ -4,6 +4,7 @@
 
 #include <cmath>
 #include <limits>
+#include <tuple>
 
 #include "kernels/cpu/math/gemm.h"
 
@@ -68,12 +69,27 @@ void read_mask(const Attention& attention, const Block& block, const Matrix& bia
   }
 }
 
+/// The first key that a query of the block may see, and the one after its last, unless the mask hides them.
+std::pair<int64_t, int64_t> keys_seen(const Attention& attention, const Block& block, int64_t i) {
+  int64_t end = attention.key.first.rows.size;
+  if (attention.causal) end = std::min(end, block.row + i + 1);
+  if (!attention.ranges.first) return {0, end};
+  const Matrix ranges = block.of(attention.ranges);
+  const int32_t* range = static_cast<const int32_t*>(ranges.data) + ranges.rows.offset(i);
+  return {std::max(range[0], 0), std::min<int64_t>(range[ranges.cols.stride], end)};
+}
+
 /// Sets the block's range of keys, and returns their masked scores, which are stored in `memory`.
 Matrix score(const Attention& attention, const PackedMatrix& keys, const Matrix& query, Block& block,
              const Scratch& memory) {
-  int64_t first = 0;
-  int64_t end = attention.key.first.rows.size;
-  if (attention.causal) end = std::min(end, block.row + block.rows);
+  constexpr int64_t kStep = PackedMatrix::kColumnStep;
+  int64_t first = INT64_MAX;
+  int64_t end = 0;
+  for (int64_t i = 0; i < block.rows; ++i) {
+    const auto [from, to] = keys_seen(attention, block, i);
+    if (from < to) std::tie(first, end) = std::pair(std::min(first, from / kStep * kStep), std::max(end, to));
+  }
+  first = std::min(first, end);
   Matrix scores = memory.matrix(block.rows, end);
   if (attention.mask.first) {
     read_mask(attention, block, scores);
@@ -83,7 +99,6 @@ Matrix score(const Attention& attention, const PackedMatrix& keys, const Matrix&
       }
       return true;
     };
-    constexpr int64_t kStep = PackedMatrix::kColumnStep;
     while (end > 0 && all_masked((end - 1) / kStep * kStep, end)) end = (end - 1) / kStep * kStep;
     while (first + kStep < end && all_masked(first, first + kStep)) first += kStep;
   }
@@ -92,9 +107,10 @@ Matrix score(const Attention& attention, const PackedMatrix& keys, const Matrix&
   scores = scores.slice_cols(first, block.keys);
   if (block.keys == 0) return scores;
   keys.multiply(query, 0, first, {scores, attention.mask.first ? scores : Matrix{}, attention.scale});
-  for (int64_t i = 0; attention.causal && i < block.rows; ++i) {
-    const int64_t seen = std::clamp<int64_t>(block.row + i + 1 - first, 0, block.keys);
-    std::fill(scores.row(i) + seen, scores.row(i) + block.keys, kMasked);
+  for (int64_t i = 0; i < block.rows; ++i) {
+    const auto [from, to] = keys_seen(attention, block, i);
+    std::fill_n(scores.row(i), std::clamp<int64_t>(from - first, 0, block.keys), kMasked);
+    std::fill(scores.row(i) + std::clamp<int64_t>(to - first, 0, block.keys), scores.row(i) + block.keys, kMasked);
   }
   return scores;
 }

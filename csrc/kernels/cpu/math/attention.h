@@ -20,6 +20,8 @@ struct Attention {
   Heads logsumexp;    ///< One column of floats.
   Heads mask;         ///< [queries, keys], or absent. It is added to the scores, unless `boolean_mask` says otherwise.
   bool boolean_mask;  ///< The mask's elements are bytes, zero where attention is forbidden.
+  /// Instead of a mask: [queries, 2] of int32, for each query's first key and the one after its last. Or absent.
+  Heads ranges;
   bool causal;
   float scale;
   float dropout;

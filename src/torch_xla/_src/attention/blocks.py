@@ -69,7 +69,7 @@ class Attention:
             return [output / total.masked_fill(total == 0, 1), greatest + total.log(), greatest]
 
         output, logsumexp, greatest = self._for_each_row(lambda loop, _, query: attend(query, loop), [], [self.query])
-        return _like(self.query, output), logsumexp.squeeze(3), greatest.squeeze(3)
+        return laid_out_like(self.query, output), logsumexp.squeeze(3), greatest.squeeze(3)
 
     def backward(
         self,
@@ -107,7 +107,18 @@ class Attention:
         rows = [self.query, grad, baseline.unsqueeze(3), shift.unsqueeze(3)]
         of_keys, of_values, *of_read, of_query = self._for_each_row(row, sums, rows)
         operands = self._from_key_blocks(of_keys, self.key), self._from_key_blocks(of_values, self.value)
-        return [_like(self.query, of_query), *operands, *(a.to(b.dtype) for a, b in zip(of_read, read, strict=True))]
+        return [
+            laid_out_like(self.query, of_query),
+            *operands,
+            *(a.to(b.dtype) for a, b in zip(of_read, read, strict=True)),
+        ]
+
+    def fold_mask(self, visit: Callable[..., list[Tensor]], start: Sequence[int]) -> list[Tensor]:
+        """Fold over the blocks, with no scores. Each query has int32 numbers, shared by heads that have one mask."""
+        one = torch.zeros(1, dtype=torch.long, device="xla")
+        sizes = self.mask(one, one.expand(*self.kinds.shape[:2], 1)).shape[:2]
+        rows = self.query.new_zeros(*torch.broadcast_shapes(sizes, self.kinds.shape[:2]), self.length, 1)
+        return self._for_each_row(lambda loop, _, row: loop(visit, [row.int() + each for each in start]), [], [rows])
 
     def _for_each_row(self, row: Callable[..., list[Tensor]], carry: list[Tensor], rows: list[Tensor]) -> list[Tensor]:
         """`row` takes the inner loop, the carry and a block of each of `rows`. It gives the carry and other blocks."""
@@ -155,7 +166,7 @@ class Attention:
 
     def _from_key_blocks(self, grad: Tensor, x: Tensor) -> Tensor:
         heads = grad.view(self.batch, x.shape[1], self.key_heads // x.shape[1], -1, x.shape[3])[..., : x.shape[2], :]
-        return _like(x, heads.sum_to_size(x.unsqueeze(2).shape).squeeze(2))
+        return laid_out_like(x, heads.sum_to_size(x.unsqueeze(2).shape).squeeze(2))
 
     def _take(self, blocks: Tensor, block: Block) -> Tensor:
         taken = blocks.index_select(0, block.slots).unflatten(0, (self.batch, -1)).to(self.dtype)
@@ -186,7 +197,7 @@ def _in_blocks(x: Tensor, size: int) -> Any:
     return F.pad(x, (0, 0, 0, -x.shape[2] % size)).unflatten(2, (-1, size))
 
 
-def _like(model: Tensor, values: Tensor) -> Tensor:
+def laid_out_like(model: Tensor, values: Tensor) -> Tensor:
     """With the model's dtype and memory order, and the features last, as PyTorch's shape functions promise."""
     order = sorted(range(3), key=lambda dim: -model.stride(dim))
     return torch.empty_permuted(values.shape, [*order, 3], dtype=model.dtype, device="xla").copy_(values)

@@ -1,12 +1,14 @@
 """`flex_attention` and its backward op, on the blocks that a `BlockMask` lists."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
+from torch_xla._src.attention import ranges
 from torch_xla._src.attention.blocks import FULL, PARTIAL, Attention
 from torch_xla._src.capture.function import spread
 
@@ -85,6 +87,13 @@ def _attention(
     )
 
 
+def _changes_nothing(score_mod: Any) -> bool:
+    if not isinstance(score_mod, fx.GraphModule):
+        return score_mod is torch.nn.attention.flex_attention._identity
+    score, *_, output = score_mod.graph.nodes
+    return bool(output.args[0] is score or output.args[0] == (score,))
+
+
 def forward(
     query: Tensor,
     key: Tensor,
@@ -92,13 +101,19 @@ def forward(
     score_mod: Any,
     block_mask: Sequence[Any],
     scale: float,
-    kernel_options: object,
+    kernel_options: dict[str, Any],
     score_mod_other_buffers: Sequence[Any] = (),
     mask_mod_other_buffers: Sequence[Any] = (),
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The kernel of the higher-order op, whose logarithms have base 2."""
     buffers = score_mod_other_buffers, mask_mod_other_buffers
-    output, logsumexp, greatest = _attention((query, key, value), score_mod, block_mask, scale, buffers).forward()
+    attention = _attention((query, key, value), score_mod, block_mask, scale, buffers)
+    if ranges.has_kernel(query) and _changes_nothing(score_mod) and not kernel_options.get("OUTPUT_MAX", True):
+        branches = functools.partial(ranges.forward, attention), lambda: attention.forward()[:2]
+        output, logsumexp = ranges.if_mask_has_ranges(attention, *branches, [query])
+        greatest = torch.zeros_like(logsumexp)  # Nobody has asked for it.
+    else:
+        output, logsumexp, greatest = attention.forward()
     return output, logsumexp.contiguous() / math.log(2), greatest.contiguous() / math.log(2)
 
 
@@ -130,11 +145,11 @@ def backward(
         return [torch.zeros_like(each) if found is None else found for found, each in [(of_scores, scores), *wanted]]
 
     attention.modify_backward = modify_backward
-    grads = attention.backward(
-        torch.zeros_like(output) if grad is None else grad,
-        output,
-        logsumexp * math.log(2),
-        None if grad_logsumexp is None else grad_logsumexp / math.log(2),
-        [each for each, has in zip(read, is_trained, strict=True) if has],
-    )
+    given = torch.zeros_like(output) if grad is None else grad, output, logsumexp * math.log(2)
+    trained = [each for each, has in zip(read, is_trained, strict=True) if has]
+    if ranges.has_kernel(query) and _changes_nothing(score_mod) and grad_logsumexp is None and not trained:
+        branches = lambda found: ranges.backward(attention, found, *given), lambda: attention.backward(*given, None)
+        grads = ranges.if_mask_has_ranges(attention, *branches, [query, key, value])
+    else:
+        grads = attention.backward(*given, None if grad_logsumexp is None else grad_logsumexp / math.log(2), trained)
     return *grads[:3], tuple(spread(grads[3:], is_trained))

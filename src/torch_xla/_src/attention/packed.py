@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_xla import _XLAC
+from torch_xla._src.attention import ranges
 from torch_xla._src.attention.blocks import Attention
 
 _BLOCK = 128
@@ -31,8 +32,10 @@ def _key_ranges(
     return first, torch.where(position < starts[-1], end, 0)
 
 
-def _attention(operands: list[Tensor], starts: Any, key_starts: Any, is_causal: bool, **options: Any) -> Attention:
-    """The operands are [tokens, heads, features]."""
+def _attention(
+    operands: list[Tensor], starts: Any, key_starts: Any, is_causal: bool, **options: Any
+) -> tuple[Attention, Tensor]:
+    """With the range of keys that each query sees. The operands are [tokens, heads, features]."""
     unknown = [name for name in ("alibi_slopes", "block_table") if options.get(name) is not None]
     if unknown or starts is None or key_starts is None:
         raise NotImplementedError(f"flash attention takes only packed sequences here, with no {unknown or 'padding'}")
@@ -63,7 +66,7 @@ def _attention(operands: list[Tensor], starts: Any, key_starts: Any, is_causal: 
         kinds=is_needed[None, None].int(),
         block_sizes=sizes,
         mask=lambda queries, keys: (first[queries, None] <= keys[:, :, None]) & (keys[:, :, None] < end[queries, None]),
-    )
+    ), torch.stack([first, end], 1)[None, None]
 
 
 def _heads_first(x: Tensor) -> Tensor:
@@ -77,9 +80,9 @@ def _tokens_first(x: Tensor) -> Tensor:
 def forward(*arguments: Any, **options: Any) -> tuple[Tensor, ...]:
     """The kernel of `_flash_attention_forward`. The seed of its dropout stays on the host."""
     *operands, starts, key_starts, _, _, dropout, is_causal, _ = arguments
-    attention = _attention(operands, starts, key_starts, is_causal, **options)
+    attention, seen = _attention(operands, starts, key_starts, is_causal, **options)
     attention.dropout, attention.seed = dropout, _XLAC.next_random_key() if dropout else 0
-    output, logsumexp, _ = attention.forward()
+    output, logsumexp, *_ = ranges.forward(attention, seen) if ranges.has_kernel(operands[0]) else attention.forward()
     seed = torch.tensor(attention.seed, device="cpu")
     return _tokens_first(output), logsumexp.squeeze(0).clone(), seed, seed.clone(), output.new_empty(0)
 
@@ -87,7 +90,8 @@ def forward(*arguments: Any, **options: Any) -> tuple[Tensor, ...]:
 def backward(*arguments: Any, **options: Any) -> tuple[Tensor, ...]:
     """The kernel of `_flash_attention_backward`."""
     grad, *operands, output, logsumexp, starts, key_starts, _, _, dropout, is_causal, seed, _ = arguments
-    attention = _attention(operands, starts, key_starts, is_causal, **options)
+    attention, seen = _attention(operands, starts, key_starts, is_causal, **options)
     attention.dropout, attention.seed = dropout, int(seed) if dropout else 0
-    grads = attention.backward(_heads_first(grad), _heads_first(output), logsumexp.unsqueeze(0), None)
+    given = _heads_first(grad), _heads_first(output), logsumexp.unsqueeze(0)
+    grads = ranges.backward(attention, seen, *given) if ranges.has_kernel(grad) else attention.backward(*given, None)
     return tuple(map(_tokens_first, grads))

@@ -69,7 +69,7 @@ class DevicePlugin:
     def aten_device(self) -> str | None:
         """Return the PyTorch device that addresses the plugin's memory, or None to compile new graphs in segments.
 
-        The default, `"auto"`, is the CPU if that memory is the host's, and `"cuda"` for CUDA with a CUDA build of torch.
+        The default, `"auto"`, is the CPU if that memory is the host's, and `"cuda"` for CUDA if torch has that.
         """
         return "auto"
 
