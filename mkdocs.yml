@@ -19,6 +19,7 @@ nav:
       - Other modes: modes.md
       - Branches and loops: control-flow.md
       - Autocast: autocast.md
+      - Memory: memory.md
       - Scaling: scaling.md
       - Troubleshooting: troubleshooting.md
   - Kernels and hardware:

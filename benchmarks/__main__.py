@@ -133,7 +133,7 @@ def main() -> int:
     if args.threads:
         limit_threads(args.threads)
     precision = "bfloat16 autocast" if args.autocast else "float32"
-    setting = f"{machine.cpu_name()}, {len(os.sched_getaffinity(0))} cores, torch {torch.__version__}, {precision}"
+    setting = f"{machine.describe()}, {precision}"
     if ON_GPU:
         setting = f"{torch.cuda.get_device_name()}, {setting}"
     if args.batch_multiplier != 1:

@@ -1,5 +1,6 @@
 """The CPU's name and matmul rate, a step's FLOPs, and this process's memory and CPU use."""
 
+import os
 import time
 import timeit
 from functools import partial
@@ -15,6 +16,11 @@ from benchmarks import workloads
 def cpu_name() -> str:
     """Return the CPU's name. A virtual machine's is often vague, so the instruction set that ATen uses follows."""
     return f"{torch.cpu.get_capabilities()['cpu_name']} ({torch.backends.cpu.get_cpu_capability()})"
+
+
+def describe() -> str:
+    """Return what a table of times was measured on."""
+    return f"{cpu_name()}, {len(os.sched_getaffinity(0))} cores, torch {torch.__version__}"
 
 
 def memory_mib(peak: bool = False) -> float:

@@ -47,8 +47,12 @@ class Result:
 
     def speed_over(self, peer: str, backend: str = "") -> str:
         """Return the median of the rounds' ratios, with their range. By default it is the first backend's."""
-        ratios = self.ratios(backend or next(iter(self.runs)), peer)
-        return f"**{statistics.median(ratios):.2f}** ({min(ratios):.2f} to {max(ratios):.2f})"
+        return spread(self.ratios(backend or next(iter(self.runs)), peer))
+
+
+def spread(ratios: list[float]) -> str:
+    """Return the median, with the range."""
+    return f"**{statistics.median(ratios):.2f}** ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def table(rows: list[dict[str, str]]) -> str:

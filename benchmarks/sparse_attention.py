@@ -71,7 +71,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
     rows = [measure(name, tokens, args.rounds) for tokens in args.tokens for name in masks(1, "cpu")]
-    print(f"{machine.cpu_name()}, torch {torch.__version__}.\n\n{report.table(rows)}")
+    print(f"{machine.describe()}, {args.rounds} rounds.\n\n{report.table(rows)}")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from benchmarks.report import table
+from benchmarks.report import spread, table
 from benchmarks.worker import environment_for
 
 Run = dict[str, Any]  # What `benchmarks.jobs` prints.
@@ -49,9 +49,8 @@ def render(results: dict[str, Rounds]) -> str:
     rows, long_speeds = [], []
     for name, rounds in results.items():
         speeds = [eager["seconds"] / ours["seconds"] for eager, ours in rounds]
-        speed = f"**{statistics.median(speeds):.2f}** ({min(speeds):.2f} to {max(speeds):.2f})"
         ours, eager = ([pair[side] for pair in rounds] for side in (1, 0))
-        row = {"Job": f"`{name}`", "Speed over eager": speed if agree(rounds) else "void: the results differ"}
+        row = {"Job": f"`{name}`", "Speed over eager": spread(speeds) if agree(rounds) else "void: the results differ"}
         for label, runs, key, digits in [
             ("Time, s", ours, "seconds", 2),
             ("Eager, s", eager, "seconds", 2),

@@ -9,6 +9,15 @@ LOWER("_int_mm", [](V a, V b) {
                                 : dot_general(promote(a), promote(b), {{1}}, {{0}});
 });
 
+Value times_int8(V input, V weight, int64_t dim) {
+  return wide_dot(input, convert(weight, input.dtype()), {{input.rank() - 1}}, {{dim}});
+}
+
+LOWER("lazuli::int8_weight_mm", [](V a, V b) { return times_int8(a, b, 0); });
+LOWER("lazuli::int8_weight_linear", [](V input, V weight, const OptionalValue& bias) {
+  return bias ? times_int8(input, weight, 1) + widen(*bias) : times_int8(input, weight, 1);
+});
+
 // A scale for the whole operand, or one for each of the result's rows or columns.
 Value scale_along(V scale, V product, int64_t dim) {
   if (scale.dtype() != DType::F32 ||

@@ -92,6 +92,12 @@ void replace_in(Block& block, int& next_id) {
     ops.push_back({"stablehlo.optimization_barrier", {x}, {result}});
     return result;
   };
+  auto keep_from_its_users = [&](Op op) {
+    Value result = std::exchange(op.results[0], {next_id++, op.results[0].type()});
+    Value made = op.results[0];
+    ops.push_back(std::move(op));
+    barrier(made, result);
+  };
   for (Op& op : block.ops) {
     for (Block& region : op.regions) replace_in(region, next_id);
     auto reads = [&](const std::set<int>& ids) { return ids.contains(op.operands[0].id()); };
@@ -103,12 +109,10 @@ void replace_in(Block& block, int& next_id) {
     if (Form form = form_of(op)) {
       splice(form, op, next_id, ops);
     } else if (is_small_update(op) && !reads(broadcasts)) {  // Those have nothing to copy.
-      Type type = op.results[0].type();
-      if (reads(reshapes)) op.operands[0] = barrier(op.operands[0], {next_id++, type});
-      Value result = std::exchange(op.results[0], {next_id++, type});
-      Value updated = op.results[0];
-      ops.push_back(std::move(op));
-      barrier(updated, result);
+      if (reads(reshapes)) op.operands[0] = barrier(op.operands[0], {next_id++, op.results[0].type()});
+      keep_from_its_users(std::move(op));
+    } else if (op.name == "stablehlo.sine" || op.name == "stablehlo.cosine") {
+      keep_from_its_users(std::move(op));
     } else {
       ops.push_back(std::move(op));
     }

@@ -5,6 +5,7 @@
 // - XLA turns NaN into the integer 0, and saturates. An x86 processor gives the lowest integer for both.
 // - It fuses a small update with a reshape before it or with its users, and then copies the whole array. Barriers keep
 //   them apart.
+// - It takes a sine for cheap, and computes a rotary embedding's table again for each head of each layer.
 #pragma once
 
 #include "stablehlo/module.h"

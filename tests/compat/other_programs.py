@@ -46,6 +46,7 @@ CALLS = {
         lambda a, b: a + b, x, 0, combine_mode="generic"
     ),
     "autograd.graph.save_on_cpu": lambda x: x + (torch.autograd.graph.save_on_cpu(pin_memory=True) is None),
+    "_utils._get_available_device_type": lambda x: x + (torch._utils._get_available_device_type() is None),
     "Stream": lambda x: x + len(torch.Stream().device.type),
     "set_flush_denormal": lambda x: x + torch.set_flush_denormal(False),
 }

@@ -38,7 +38,11 @@ def test_importing_replaces_only_what_that_test_covers():
     replaced = run_python(source, TORCH_DEVICE_BACKEND_AUTOLOAD="0").stdout.split()
     assert {name for name in replaced if "_accelerator" not in name} == {
         *("Tensor.xla", "Module.xla", "Tensor.pin_memory", "Tensor.is_pinned", "UntypedStorage.__new__"),
-        *("torch._C._torchDeviceToDLDevice", "torch.serialization._legacy_load"),
+        *(
+            "torch._utils._get_available_device_type",
+            "torch._C._torchDeviceToDLDevice",
+            "torch.serialization._legacy_load",
+        ),
         *("torch.random.fork_rng", "torch.random._seed_custom_device", "_TorchCompileInductorWrapper.__call__"),
         *("torch.jit.load", "torch.jit._serialization.load", "torch.to_dlpack", "torch.utils.dlpack.to_dlpack"),
         *("torch._higher_order_ops.associative_scan", "torch._higher_order_ops.associative_scan.associative_scan"),

@@ -34,7 +34,7 @@ def run(function, device):
 
 
 def test_the_default_list_is_tested_whole():
-    assert set(torch_xla.get_composites()) == {*DEFAULTS, *LOW_PRECISION}
+    assert set(torch_xla.get_composites()) == {*DEFAULTS, *LOW_PRECISION, "linear_cross_entropy"}
 
 
 @pytest.mark.parametrize("name", DEFAULTS)
@@ -73,4 +73,4 @@ def test_the_list_ignores_spaces_and_case_and_suggests_the_nearest_name():
         assert torch_xla.get_composites() == ["gelu", "layer_norm"]
     with pytest.raises(ValueError, match=r"'sofmax'.*Did you mean 'softmax'"):
         torch_xla.set_composites("gelu,sofmax")
-    assert set(torch_xla.get_composites()) == {*DEFAULTS, *LOW_PRECISION}
+    assert set(torch_xla.get_composites()) == {*DEFAULTS, *LOW_PRECISION, "linear_cross_entropy"}

@@ -4,7 +4,6 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 #include <c10/core/CPUAllocator.h>
-#include <c10/core/impl/alloc_cpu.h>
 #include <sys/mman.h>
 
 #include <map>
@@ -13,34 +12,13 @@
 #include "graph/aten/clean_state.h"
 #include "graph/aten/memo.h"
 #include "graph/exec/executor.h"
+#include "runtime/cpu/allocator.h"
 
 namespace lazuli {
 namespace {
 
-// Ends a dry run that has found nothing wrong so far. It is not a std::exception, so no kernel catches it.
-struct Stop {};
-
-// PyTorch tells this thread's memory profiler of each allocation on the CPU.
-struct StopAtAllocation final : c10::MemoryReportingInfoBase {
-  bool memoryProfilingEnabled() const override { return !stopped; }
-  void reportMemoryUsage(void* data, int64_t bytes, size_t /*allocated*/, size_t /*reserved*/,
-                         c10::Device /*device*/) override {
-    if (bytes <= 0) return;
-    c10::profiledCPUMemoryReporter().Delete(data);
-    c10::free_cpu(data);
-    stop();
-  }
-  void reportOutOfMemory(int64_t /*bytes*/, size_t /*allocated*/, size_t /*reserved*/,
-                         c10::Device /*device*/) override {
-    stop();
-  }
-
-  [[noreturn]] void stop() {
-    stopped = true;
-    throw Stop();  // NOLINT(bugprone-std-exception-baseclass)
-  }
-  bool stopped = false;
-};
+// Ends a dry run that has found nothing wrong so far.
+using Stop = runtime::AllocationLimit::Exceeded;
 
 // A CPU storage of zeros, which take no memory until they are written.
 c10::Storage mapped_zeros(size_t bytes) {
@@ -138,6 +116,17 @@ Stack dry_run(const Operator& op, Arguments arguments) {
   }
 }
 
+std::optional<Stack> dry_run_if_small(const Operator& op, Arguments arguments, size_t most_bytes) {
+  runtime::AllocationLimit limit(most_bytes);
+  Stack returns;
+  try {
+    attempt_filled(op, arguments, returns);
+  } catch (const c10::NotImplementedError&) {
+    return std::nullopt;
+  }
+  return returns.empty() ? std::nullopt : std::optional(returns);
+}
+
 bool runs_on_dummies(const Operator& op, Arguments arguments) {
   Stack returns;
   return !attempt_filled(op, arguments, returns);
@@ -146,7 +135,7 @@ bool runs_on_dummies(const Operator& op, Arguments arguments) {
 bool passes_first_checks(const Operator& op, Arguments arguments) {
   return !attempt([&] {
     Stack stack = moved_to(op, arguments, at::kCPU, aliased_zeros());
-    c10::DebugInfoGuard watching(c10::DebugInfoKind::PROFILER_STATE, std::make_shared<StopAtAllocation>());
+    runtime::AllocationLimit none(0);
     run_on_cpu(op, std::move(stack));
   });
 }

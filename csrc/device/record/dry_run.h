@@ -13,6 +13,8 @@ Stack moved_to(const Operator& op, Arguments arguments, c10::DeviceType device, 
 bool can_dry_run(const Operator& op);
 /// The op's returns. Throws what eager would throw: if the kernel refuses the dummies, the real data decides.
 Stack dry_run(const Operator& op, Arguments arguments);
+/// The same, or nothing if the kernel refuses the dummies or wants a larger block of memory.
+std::optional<Stack> dry_run_if_small(const Operator& op, Arguments arguments, size_t most_bytes);
 
 // These two throw only NotImplementedError.
 

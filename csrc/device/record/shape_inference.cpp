@@ -149,6 +149,12 @@ Inferred infer(const Operator& op, Arguments arguments) {
   // A custom op need not have a fake kernel: its own then gives the shapes.
   if (op.is_custom && !op.handle.hasKernelForDispatchKey(c10::DispatchKey::Meta) && !op.composite_kernel()) return {};
   bool has_meta = op.handle.hasComputedKernelForDispatchKey(c10::DispatchKey::Meta);
+  // A Meta kernel is often Python, whose first use imports Dynamo and SymPy. A small call's dry run gives the same.
+  if (has_meta && op.lowering != nullptr && !op.is_structured() && can_dry_run(op) &&
+      !op.schema().argumentIndexWithName("output_mask") && count_elements(arguments) <= kDryRunElements) {
+    runtime::check_room_to_compile(0);
+    if (std::optional<Stack> small = dry_run_if_small(op, arguments, 4 * kDryRunElements)) return {small};
+  }
   std::optional<Stack> returns;
   std::exception_ptr refusal;
   try {

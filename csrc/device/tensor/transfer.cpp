@@ -12,7 +12,7 @@
 #include "graph/exec/small_ops.h"
 #include "graph/ir/body.h"
 #include "graph/spmd/resharding.h"
-#include "runtime/cpu/arena.h"
+#include "runtime/cpu/allocator.h"
 
 namespace lazuli {
 namespace {

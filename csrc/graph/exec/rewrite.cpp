@@ -45,15 +45,11 @@ std::optional<int> Rewrite::operand(size_t instruction, std::string_view argumen
 }
 
 hlo::Type Rewrite::type_of(int id) const {
-  for (const Edit& edit : std::views::values(edits_)) {
-    auto found = std::ranges::find(edit.results, id);
-    if (id >= graph().result_count && found != edit.results.end())
-      return edit.signature->results[found - edit.results.begin()]->type;
-  }
-  if (id >= 0) return graph().type_of(id);
-  const Graph::Instruction& reader = graph().instructions[readers(id).at(0)];
-  std::span<const int> operands = graph().operands_of(reader);
-  return reader.signature->operands[std::ranges::find(operands, id) - operands.begin()].type;
+  if (id < 0 && input_types_.empty()) input_types_ = graph().input_types();
+  if (id < graph().result_count) return id < 0 ? input_types_[~id] : graph().type_of(id);
+  auto gives_it = [&](const auto& entry) { return std::ranges::count(entry.second.results, id) != 0; };
+  const Edit& edit = std::ranges::find_if(edits_, gives_it)->second;
+  return edit.signature->results[std::ranges::find(edit.results, id) - edit.results.begin()]->type;
 }
 
 bool Rewrite::writes(size_t instruction) const {

@@ -57,6 +57,7 @@ class Rewrite {
   const Trace& trace_;
   bool may_defer_;
   int next_id_;
+  mutable std::vector<hlo::Type> input_types_;
   std::map<size_t, Edit> edits_;
   /// Each instruction that has moved, and the one that it now comes before.
   std::map<size_t, size_t> moved_;

@@ -16,7 +16,7 @@
 #include "graph/interpreter/method.h"
 #include "graph/interpreter/views.h"
 #include "graph/ir/writes.h"
-#include "runtime/cpu/arena.h"
+#include "runtime/cpu/allocator.h"
 
 namespace lazuli::graph {
 namespace {

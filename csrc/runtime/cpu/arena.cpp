@@ -1,6 +1,5 @@
 #include "runtime/cpu/arena.h"
 
-#include <c10/core/CPUAllocator.h>
 #include <sys/mman.h>
 
 #include <atomic>
@@ -9,7 +8,6 @@
 #include <set>
 #include <unordered_map>
 
-#include "runtime/free_list.h"
 #include "runtime/runtime.h"
 
 namespace lazuli::runtime {
@@ -33,7 +31,7 @@ class Arena {
     auto [size, start] = *by_size_.lower_bound({bytes, nullptr});
     take_free(start);
     if (size > bytes) add_free(start + bytes, size - bytes);
-    used_[start] = bytes;
+    used_[start] = {bytes, 1};
     for_each_page(start, bytes, [&](char* page) {
       if (blocks_in_page_[page]++ == 0) idle_.erase(page);
     });
@@ -45,10 +43,11 @@ class Arena {
   /// False if the block is not the arena's.
   bool free(void* block) {
     std::lock_guard lock(mutex_);
-    auto entry = used_.extract(static_cast<char*>(block));
-    if (!entry) return false;
-    char* start = entry.key();
-    size_t bytes = entry.mapped();
+    auto* start = static_cast<char*>(block);
+    auto entry = used_.find(start);
+    if (entry == used_.end()) return false;
+    if (--entry->second.owners > 0) return true;
+    size_t bytes = used_.extract(entry).mapped().bytes;
     for_each_page(start, bytes, [&](char* page) {
       if (--blocks_in_page_[page] > 0) return;
       blocks_in_page_.erase(page);
@@ -65,6 +64,14 @@ class Arena {
     return true;
   }
 
+  bool share(void* block, size_t bytes) {
+    std::lock_guard lock(mutex_);
+    auto entry = used_.find(static_cast<char*>(block));
+    if (entry == used_.end() || entry->second.bytes < bytes) return false;
+    ++entry->second.owners;
+    return true;
+  }
+
   void release(size_t pages) {
     std::lock_guard lock(mutex_);
     release_down_to(idle_.size() - std::min(pages, idle_.size()));
@@ -74,6 +81,11 @@ class Arena {
   std::atomic<size_t> idle_pages = 0;
 
  private:
+  struct Block {
+    size_t bytes;
+    int owners;
+  };
+
   static void for_each_page(char* start, size_t bytes, const auto& visit) {
     for (char* page = start - reinterpret_cast<uintptr_t>(start) % kPage; page < start + bytes; page += kPage)
       visit(page);
@@ -118,7 +130,7 @@ class Arena {
 
   std::mutex mutex_;
   std::map<char*, std::pair<void*, size_t>> mappings_;
-  std::unordered_map<char*, size_t> used_;
+  std::unordered_map<char*, Block> used_;
   std::map<char*, size_t> free_;
   std::set<std::pair<size_t, char*>> by_size_;  // The free blocks again.
   std::unordered_map<char*, int> blocks_in_page_;
@@ -131,51 +143,29 @@ Arena& arena() {
   return *instance;
 }
 
-thread_local constinit bool is_in_arena = false;
+c10::DataPtr owner_of(void* block) {
+  return {block, block, [](void* start) { free_in_arena(start); }, c10::kCPU};
+}
 
-// ATen has one allocator for the CPU, so this one stands before it.
-class Allocator final : public c10::Allocator {
- public:
-  c10::DataPtr allocate(size_t bytes) override {
-    if (bytes <= kLargestListedArray || forked()) return other_->allocate(bytes);
-    if (void* block = is_in_arena && bytes < size_t{INT64_MAX} ? arena().allocate(bytes) : nullptr)
-      return {block, block, deallocate, c10::kCPU};
-    release_idle_pages(static_cast<int64_t>(bytes / kPage * kPage));
-    return other_->allocate(bytes);
-  }
-  c10::DeleterFnPtr raw_deleter() const override {
-    return [](void* block) {
-      if (forked() || !arena().free(block)) other_->raw_deallocate(block);
-    };
-  }
-  void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
-
-  static bool install() {
-    other_ = c10::GetCPUAllocator();
-#ifndef __SANITIZE_ADDRESS__  // The sanitizer must see each block.
-    c10::SetCPUAllocator(new Allocator);
+#ifdef __SANITIZE_ADDRESS__
+constexpr size_t kLargestBlock = 0;  // The sanitizer must see each block.
+#else
+constexpr size_t kLargestBlock = INT64_MAX;
 #endif
-    return true;
-  }
-
- private:
-  static void deallocate(void* block) {
-    if (!forked()) arena().free(block);  // Another thread may have held the lock at the fork.
-  }
-
-  static inline c10::Allocator* other_ = nullptr;
-};
 
 }  // namespace
 
-InArena::InArena() : outer_(std::exchange(is_in_arena, true)) {
-  [[maybe_unused]] static const bool kInstalled = Allocator::install();
+c10::DataPtr allocate_in_arena(size_t bytes) {
+  return owner_of(bytes > kLargestBlock || forked() ? nullptr : arena().allocate(bytes));
 }
 
-InArena::~InArena() { is_in_arena = outer_; }
+// Another thread may have held the lock at a fork, so a child leaves the arena alone.
+bool free_in_arena(void* block) { return !forked() && arena().free(block); }
+
+c10::DataPtr share_block(void* start, size_t bytes) { return owner_of(arena().share(start, bytes) ? start : nullptr); }
 
 void release_idle_pages(int64_t bytes) {
-  if (bytes > 0 && arena().idle_pages > 0 && !forked()) arena().release((bytes - 1) / kPage + 1);
+  if (bytes >= int64_t{kPage} && arena().idle_pages > 0 && !forked()) arena().release(bytes / kPage);
 }
 
 int64_t idle_bytes() { return static_cast<int64_t>(arena().idle_pages * kPage); }

@@ -3,22 +3,20 @@
 // resident than were once in use together. It gives idle pages back when ATen or XLA asks for memory elsewhere.
 #pragma once
 
+#include <c10/core/Allocator.h>
+
 #include <cstdint>
 
 namespace lazuli::runtime {
 
-/// For its lifetime, the large CPU tensors that this thread makes are in the arena. Other allocations are as they were.
-class InArena {
- public:
-  InArena();
-  ~InArena();
-  InArena(InArena&&) = delete;
+/// Null if the system has no room, and in a forked child.
+c10::DataPtr allocate_in_arena(size_t bytes);
+/// For a block that has left its `DataPtr`. False if it is not the arena's.
+bool free_in_arena(void* block);
+/// Another owner of the block that starts here, if it is the arena's and has room for so many bytes. Otherwise null.
+c10::DataPtr share_block(void* start, size_t bytes);
 
- private:
-  bool outer_;
-};
-
-/// Gives back about this many bytes, if so many are idle.
+/// Gives back the whole pages in this many bytes, if so many are idle.
 void release_idle_pages(int64_t bytes = INT64_MAX);
 int64_t idle_bytes();
 

@@ -173,9 +173,10 @@ void attend(const Attention& attention, const Heads& outputs) {
   const Tasks tasks(attention);
   tasks.run([&](int64_t task) {
     const Matrix key = tasks.key_head(attention.key, task);
-    const PackedMatrix keys_transposed(key.transposed());
-    const PackedMatrix values(tasks.key_head(attention.value, task));
-    const Scratch memory(kQueryBlock, key.rows.size);
+    const int64_t queries = attention.heads / attention.key_heads * attention.query.first.rows.size;
+    const PackedMatrix keys_transposed(key.transposed(), queries);
+    const PackedMatrix values(tasks.key_head(attention.value, task), queries);
+    const Scratch memory(std::min(queries, kQueryBlock), key.rows.size);
     const Scratch factors(key.rows.size);
     tasks.for_each_block(task, [&](Block block) {
       const Matrix weights =

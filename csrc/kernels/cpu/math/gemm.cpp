@@ -9,6 +9,7 @@ constexpr int64_t kColumnBlock = 256;
 constexpr int64_t kRowBlock = 96;  // Rows of A that are copied at a time.
 constexpr int64_t kTaskRows = 1056;
 constexpr int64_t kFewRows = 32;
+constexpr int64_t kRowsNotWorthPacking = 8;
 
 Epilogue block_of(Epilogue output, int64_t row, int64_t rows, int64_t col, int64_t cols) {
   output.out = output.out.slice_rows(row, rows).slice_cols(col, cols);
@@ -40,8 +41,8 @@ Gemm oriented(const Gemm& product) {
   const auto& [a, b, output] = product;
   const int64_t rows = a.rows.size;
   const int64_t cols = b.cols.size;
-  // With few rows, packing B would take longer than using it; as the left operand it is read in place.
-  const bool reads_b_in_place = rows < kFewRows && cols > 4 * rows && b.transposed().has_float_rows();
+  // With few rows, packing B would take longer than using it; as the left operand it is read along its rows.
+  const bool reads_b_in_place = rows < kFewRows && cols > 4 * rows && b.rows.dense();
   const bool writes_in_place = !output.out.cols.dense() && output.out.rows.dense();
   return is_gathered(a) || !(reads_b_in_place || writes_in_place) ? product : transposed(product);
 }
@@ -152,24 +153,25 @@ class Grid {
   int64_t rows_, cols_, row_step_, col_step_;
 };
 
-bool is_row_times_float_matrix(const Gemm& product) {
-  const Matrix& b = product.b;
-  return product.a.rows.size == 1 && product.output.addend.data != product.output.out.data && b.rows.index == nullptr &&
-         b.cols.index == nullptr && (b.has_float_rows() || b.transposed().has_float_rows());
+bool is_streamable(const Matrix& b) {
+  return b.rows.index == nullptr && b.cols.index == nullptr && (b.rows.dense() || b.cols.dense());
 }
 
-/// GEMV: reads B once, without packing. Threads split its rows in memory, in blocks that depend on the shape alone.
-void gemv(const Gemm& product) {
+bool is_row_times_matrix(const Gemm& product) { return product.a.rows.size == 1 && is_streamable(product.b); }
+
+/// GEMV: reads B once, without packing. Threads split its rows in memory; for sums of rows, by the shape alone.
+void gemv(const Gemm& product, int64_t threads) {
   constexpr int64_t kBlockElements = 1 << 17;
   const Epilogue& output = product.output;
   const InputRows x(product.a);
-  const bool dots = product.b.transposed().has_float_rows();
+  const bool dots = product.b.rows.dense();
   const Matrix stored = dots ? product.b.transposed() : product.b;
-  const int64_t step = block_size(stored.rows.size, std::max<int64_t>(64, kBlockElements / stored.cols.size), 8);
+  const int64_t most = std::max<int64_t>(64, kBlockElements / stored.cols.size);
+  const int64_t step = block_size(stored.rows.size, dots ? ceil_div(stored.rows.size, threads) : most, 8);
   const int64_t blocks = ceil_div(stored.rows.size, step);
   const int64_t cols = product.b.cols.size;
   const Scratch partial(dots ? 1 : blocks, cols);
-  run_tasks(blocks, threads_for(8 * stored.rows.size * stored.cols.size), [&](int64_t block) {
+  run_tasks(blocks, threads, [&](int64_t block) {
     const Matrix rows = stored.slice_rows(block * step, std::min(step, stored.rows.size - block * step));
     if (dots) {
       simd().gemv(rows, x[0], partial.data() + block * step);
@@ -177,10 +179,11 @@ void gemv(const Gemm& product) {
       simd().gemv_transposed(rows, x[0] + block * step, partial.matrix().row(block));
     }
   });
-  const OutputRows sums(output.out);
-  simd().column_sums(partial.matrix(), sums[0]);
-  if (output.alpha != 1) simd().rescale(sums[0], 0, output.alpha, sums[0], cols);
-  if (output.addend && output.beta != 0) simd().add(sums[0], output.beta, InputRows(output.addend)[0], sums[0], cols);
+  for (int64_t i = 1; !dots && i < blocks; ++i) add_to(partial.matrix(1, cols), partial.matrix().slice_rows(i, 1));
+  if (output.alpha != 1) simd().rescale(partial.data(), 0, output.alpha, partial.data(), cols);
+  if (output.addend && output.beta != 0)
+    simd().add(partial.data(), output.beta, InputRows(output.addend)[0], partial.data(), cols);
+  simd().copy(partial.matrix(1, cols), output.out);
 }
 
 }  // namespace
@@ -194,7 +197,7 @@ void parallel_gemm(int64_t count, const std::function<Gemm(int64_t)>& product) {
   if (count == 1) {
     const Gemm only = product(0);
     for (const Gemm& each : {only, transposed(only)}) {
-      if (is_row_times_float_matrix(each)) return gemv(each);
+      if (is_row_times_matrix(each)) return gemv(each, threads_for(16 * each.b.rows.size * each.b.cols.size));
     }
   }
   const Gemm first = oriented(product(0));
@@ -228,12 +231,19 @@ void parallel_gemm(const std::vector<Gemm>& products) {
   });
 }
 
-PackedMatrix::PackedMatrix(const Matrix& b)
-    : depth_(round_up_to_odd(b.rows.size)), panels_(depth_ * round_up(b.cols.size, simd().panel_width)) {
-  simd().pack(b, {panels_.data(), depth_});
+PackedMatrix::PackedMatrix(const Matrix& b, int64_t rows_to_come)
+    : unpacked_(rows_to_come <= kRowsNotWorthPacking && is_streamable(b) ? b : Matrix{}),
+      depth_(round_up_to_odd(b.rows.size)),
+      panels_(unpacked_ ? 0 : depth_ * round_up(b.cols.size, simd().panel_width)) {
+  if (!unpacked_) simd().pack(b, {panels_.data(), depth_});
 }
 
 void PackedMatrix::multiply(const Matrix& a, int64_t row, int64_t col, const Epilogue& output) const {
+  if (unpacked_) {
+    const Gemm product{a, unpacked_.slice_rows(row, a.cols.size).slice_cols(col, output.out.cols.size), output};
+    for (int64_t i = 0; i < a.rows.size; ++i) gemv(block_of(product, i, 1, 0, output.out.cols.size), 1);
+    return;
+  }
   const int64_t depth_step = block_size(a.cols.size, kMaxDepth);
   for (int64_t j = 0; j < output.out.cols.size; j += kColumnBlock) {
     const int64_t cols = std::min(kColumnBlock, output.out.cols.size - j);

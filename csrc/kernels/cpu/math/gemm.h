@@ -1,4 +1,4 @@
-// GEMM (matrix multiplication) for float32 or bfloat16 operands with any strides, accumulated in float32.
+// GEMM (matrix multiplication) for float32, bfloat16 or int8 operands with any strides, accumulated in float32.
 #pragma once
 
 #include "kernels/cpu/math/blocking.h"
@@ -25,10 +25,10 @@ inline void parallel_gemm(const Gemm& product) {
 /// Products of different shapes.
 void parallel_gemm(const std::vector<Gemm>& products);
 
-/// A right operand packed once for many products.
+/// A right operand packed once for many products, unless those have only a few rows in all.
 class PackedMatrix {
  public:
-  explicit PackedMatrix(const Matrix& b);
+  explicit PackedMatrix(const Matrix& b, int64_t rows_to_come = INT64_MAX);
 
   /// Multiplies `a`, which holds floats, by the block of this matrix that starts at (row, col).
   /// `col` is a multiple of kColumnStep, and the output has float rows.
@@ -37,6 +37,7 @@ class PackedMatrix {
   static constexpr int64_t kColumnStep = 64;  ///< A multiple of every panel width.
 
  private:
+  Matrix unpacked_;
   int64_t depth_;
   Scratch panels_;
 };

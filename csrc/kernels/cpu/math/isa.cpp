@@ -52,6 +52,14 @@ const Primitives& simd() {
   return chosen;
 }
 
+bool has_vnni() {
+#ifdef __x86_64__
+  return at::get_cpu_capability() == "AVX512" && __builtin_cpu_supports("avx512vnni");
+#else
+  return false;
+#endif
+}
+
 bool has_bfloat16_gemm() {
   if (!at::globalContext().userEnabledMkldnn()) return false;
   static const bool works = cpu_multiplies_bfloat16() && bfloat16_gemm_works();

@@ -8,6 +8,9 @@ namespace lazuli::kernels {
 /// The inner loops for the widest instruction set available.
 const Primitives& simd();
 
+/// Whether the CPU has AVX512-VNNI, its instructions for products of int8.
+bool has_vnni();
+
 /// Whether `multiply_bfloat16` may be called: the CPU has AVX512-BF16 or AMX, and oneDNN is enabled.
 bool has_bfloat16_gemm();
 

@@ -59,16 +59,8 @@ bool has_attention_operands(const KernelCall& call) {
          value.size(0) == query.size(0);
 }
 
-bool accepts_attention(KernelCall& call) {
-  if (!has_attention_operands(call)) return false;
-  const at::Tensor query = call.tensor("query");
-  const at::Tensor key = call.tensor("key");
-  // Packing many keys and values does not pay for a single query (decoding). With few, the kernel saves compile time.
-  const bool lone_query = query.size(1) * query.size(2) == key.size(1) && key.size(2) > 256;
-  return !lone_query || are_ranges(call.tensor("attn_mask")) || query.scalar_type() != at::kFloat;
-}
 void run_attention(const KernelCall& call) { attend(attention_of(call, call.result(1)), as_heads(call.result(0))); }
-CPU_KERNEL("lazuli::scaled_dot_product_attention lazuli::ranged_attention", accepts_attention, run_attention,
+CPU_KERNEL("lazuli::scaled_dot_product_attention lazuli::ranged_attention", has_attention_operands, run_attention,
            [](const KernelCall& call) { return split_attention(call, "bhq_,bh__,bh__,bhq_->bhq_,bhq"); });
 
 bool accepts_attention_backward(KernelCall& call) {

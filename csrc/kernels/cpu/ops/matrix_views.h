@@ -59,8 +59,11 @@ inline Matrix as_matrix(const at::Tensor& tensor, const Dims& row_dims, const Di
   const auto rows = collapse(tensor, row_dims);
   const auto cols = collapse(tensor, col_dims);
   TORCH_INTERNAL_ASSERT(rows && cols, "a kernel got strides ", tensor.strides(), " for sizes ", tensor.sizes());
-  return {tensor.data_ptr(), tensor.scalar_type() == at::kBFloat16 ? Element::kBFloat16 : Element::kFloat, *rows,
-          *cols};
+  const at::ScalarType dtype = tensor.scalar_type();
+  const Element element = dtype == at::kBFloat16 ? Element::kBFloat16
+                          : dtype == at::kChar   ? Element::kInt8
+                                                 : Element::kFloat;
+  return {tensor.data_ptr(), element, *rows, *cols};
 }
 
 /// The last `inner` dimensions become the columns.

@@ -20,9 +20,17 @@ constexpr int64_t kPanelWidth = kTileVectors * kLanes;
 constexpr int64_t kRowsAhead = 4;  // Hardware does not prefetch across rows that are pages apart.
 
 inline void convert(float from, float& to) { to = from; }
+inline void convert(int8_t from, float& to) { to = from; }
 inline void convert(BFloat16 from, BFloat16& to) { to = from; }
 inline void convert(float from, BFloat16& to) { to = round_to_bfloat16<uint32_t>(from); }
 inline void convert(BFloat16 from, float& to) { to = __builtin_bit_cast(float, uint32_t{from} << 16U); }
+
+/// Calls `function` with a null pointer to the matrix's type of element.
+inline void for_type_of(const Matrix& matrix, auto function) {
+  if (matrix.element == Element::kFloat) return function(static_cast<const float*>(nullptr));
+  if (matrix.element == Element::kInt8) return function(static_cast<const int8_t*>(nullptr));
+  function(static_cast<const BFloat16*>(nullptr));
+}
 
 // The copies have no scalar tail loop: the last vector overlaps the one before it.
 
@@ -79,9 +87,8 @@ void copy_as(Matrix from, Matrix to) {
 }
 
 inline void copy(const Matrix& from, const Matrix& to) {
-  const auto typed = from.element == Element::kFloat
-                         ? (to.element == Element::kFloat ? copy_as<float, float> : copy_as<float, BFloat16>)
-                         : (to.element == Element::kFloat ? copy_as<BFloat16, float> : copy_as<BFloat16, BFloat16>);
+  auto* typed = from.element == Element::kFloat ? copy_as<float, BFloat16> : copy_as<BFloat16, BFloat16>;
+  if (to.element == Element::kFloat) for_type_of(from, [&]<class T>(const T*) { typed = copy_as<T, float>; });
   if (to.rows.dense() && to.rows.size > 1 && (!to.cols.dense() || to.cols.size == 1)) {
     typed(from.transposed(), to.transposed());
   } else {
@@ -89,7 +96,7 @@ inline void copy(const Matrix& from, const Matrix& to) {
   }
 }
 
-/// ScalarVectors the first `cols` columns, a whole number of panels, reading each row from end to end.
+/// Packs the first `cols` columns, a whole number of panels, reading each row from end to end.
 template <class From>
 [[gnu::flatten]] void pack_rows(Matrix from, int64_t cols, Panels to) {
   const auto* source = static_cast<const From*>(from.data);
@@ -110,7 +117,7 @@ inline void pack(const Matrix& from, Panels to) {
   int64_t j = 0;
   if (from.cols.dense()) {
     j = from.cols.size / kPanelWidth * kPanelWidth;
-    (from.element == Element::kFloat ? pack_rows<float> : pack_rows<BFloat16>)(from, j, to);
+    for_type_of(from, [&]<class T>(const T*) { pack_rows<T>(from, j, to); });
   }
   for (; j < from.cols.size; j += kPanelWidth) {
     const int64_t cols = std::min(kPanelWidth, from.cols.size - j);
@@ -199,18 +206,28 @@ inline void multiply(const Matrix& a, Panels b, const Epilogue& output) {
 // GEMV is memory-bound, and is fastest when several rows are streamed at once.
 constexpr int kStreams = 8;
 
-[[gnu::flatten]] inline void gemv(const Matrix& a, const float* x, float* out) {
+/// Calls `body(j, count)` for each vector of the rows, and prefetches what lies `ahead` of each cache line.
+template <class T, int kRows>
+[[gnu::always_inline]] inline void stream(const T* (&rows)[kRows], int64_t cols, int64_t ahead, auto body) {
+  constexpr int64_t kLine = 64 / sizeof(T);
+  int64_t j = 0;
+  for (; j + kLine <= cols; j += kLine) {
+    unrolled<kRows>([&](int r) { __builtin_prefetch(rows[r] + ahead + j, 0, 2); });
+    for (int64_t k = 0; k < kLine; k += kLanes) body(j + k, kLanes);
+  }
+  for_each_vector(cols - j, [&](int64_t k, int64_t count) { body(j + k, count); });
+}
+
+template <class T>
+[[gnu::flatten]] void gemv_of(const Matrix& a, const float* x, float* out) {
   for (int64_t i = 0; i < a.rows.size; i += kStreams) {
-    const float* rows[kStreams];
+    const T* rows[kStreams];
     Vec sums[kStreams] = {};
-    unrolled<kStreams>([&](int r) { rows[r] = a.row(std::min(i + r, a.rows.size - 1)); });
-    const int64_t ahead = kStreams * a.rows.stride;
-    for_each_vector(a.cols.size, [&](int64_t j, int64_t count) {
+    unrolled<kStreams>(
+        [&](int r) { rows[r] = static_cast<const T*>(a.data) + a.rows.offset(std::min(i + r, a.rows.size - 1)); });
+    stream(rows, a.cols.size, kStreams * a.rows.stride, [&](int64_t j, int64_t count) {
       const Vec factor = load(x + j, count);
-      unrolled<kStreams>([&](int r) {
-        __builtin_prefetch(rows[r] + ahead + j, 0, 2);
-        sums[r] += load(rows[r] + j, count) * factor;
-      });
+      unrolled<kStreams>([&](int r) { sums[r] += load(rows[r] + j, count) * factor; });
     });
     for (int r = 0; r < std::min<int64_t>(kStreams, a.rows.size - i); ++r) {
       out[i + r] = reduce_lanes(sums[r], [](Vec u, Vec v) { return u + v; });
@@ -218,28 +235,33 @@ constexpr int kStreams = 8;
   }
 }
 
-[[gnu::flatten]] inline void gemv_transposed(const Matrix& a, const float* x, float* out) {
+template <class T>
+[[gnu::flatten]] void gemv_transposed_of(const Matrix& a, const float* x, float* out) {
   std::memset(out, 0, a.cols.size * sizeof(float));
   const auto add_rows = [&]<int kRows>(int64_t first) {
-    const float* rows[kRows];
+    const T* rows[kRows];
     Vec factors[kRows];
     unrolled<kRows>([&](int r) {
-      rows[r] = a.row(first + r);
+      rows[r] = static_cast<const T*>(a.data) + a.rows.offset(first + r);
       factors[r] = splat(x[first + r]);
     });
-    const int64_t ahead = kRows * a.rows.stride;
-    for_each_vector(a.cols.size, [&](int64_t j, int64_t count) {
+    stream(rows, a.cols.size, kRows * a.rows.stride, [&](int64_t j, int64_t count) {
       Vec total = load(out + j, count);
-      unrolled<kRows>([&](int r) {
-        __builtin_prefetch(rows[r] + ahead + j, 0, 2);
-        total += load(rows[r] + j, count) * factors[r];
-      });
+      unrolled<kRows>([&](int r) { total += load(rows[r] + j, count) * factors[r]; });
       store(out + j, total, count);
     });
   };
   int64_t i = 0;
   for (; i + kStreams <= a.rows.size; i += kStreams) add_rows.template operator()<kStreams>(i);
   for (; i < a.rows.size; ++i) add_rows.template operator()<1>(i);
+}
+
+inline void gemv(const Matrix& a, const float* x, float* out) {
+  for_type_of(a, [&]<class T>(const T*) { gemv_of<T>(a, x, out); });
+}
+
+inline void gemv_transposed(const Matrix& a, const float* x, float* out) {
+  for_type_of(a, [&]<class T>(const T*) { gemv_transposed_of<T>(a, x, out); });
 }
 
 [[gnu::flatten]] inline void pack_vnni(const float* even, const float* odd, void* out, int64_t n) {

@@ -6,9 +6,10 @@
 
 namespace lazuli::kernels {
 
-enum class Element : uint8_t { kFloat, kBFloat16 };
+/// Each has its size in bytes as its value. Int8 is only read.
+enum class Element : uint8_t { kFloat = 4, kBFloat16 = 2, kInt8 = 1 };
 
-constexpr int64_t size_of(Element element) { return element == Element::kFloat ? 4 : 2; }
+constexpr int64_t size_of(Element element) { return static_cast<int64_t>(element); }
 
 /// Position i lies `stride * i` elements from the origin, or `stride * index[i]` if there is an index.
 struct Axis {

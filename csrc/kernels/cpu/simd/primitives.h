@@ -64,9 +64,9 @@ struct Primitives {
   void (*pack)(const Matrix& from, Panels to);
   /// The GEMM macro-kernel. `a` holds floats and has at most kMaxDepth columns; the output's matrices have float rows.
   void (*multiply)(const Matrix& a, Panels b, const Epilogue& output);
-  /// out[i] = the dot product of x with row i of `a`, which has float rows.
+  /// out[i] = the dot product of x with row i of `a`, whose rows are dense.
   void (*gemv)(const Matrix& a, const float* x, float* out);
-  /// out = the sum of x[i] times row i of `a`, which has float rows.
+  /// out = the sum of x[i] times row i of `a`, whose rows are dense.
   void (*gemv_transposed)(const Matrix& a, const float* x, float* out);
   /// Interleaves two rows as bfloat16, which they must hold exactly: the VNNI layout.
   void (*pack_vnni)(const float* even, const float* odd, void* out, int64_t n);

@@ -21,6 +21,8 @@ constexpr int64_t kLanes = 4;
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
 using HalfBits = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Bytes = int8_t __attribute__((vector_size(kLanes)));
+using Words = int32_t __attribute__((vector_size(4 * kLanes)));
 using BFloat16 = uint16_t;
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
@@ -55,10 +57,12 @@ template <int kCount>
 /// Reads `count` elements; the other lanes are zero.
 template <class T>
 [[gnu::always_inline]] inline Vec load(const T* from, int64_t count = kLanes) {
-  std::conditional_t<std::is_same_v<T, float>, Vec, HalfBits> raw = {};
+  std::conditional_t<sizeof(T) == 4, Vec, std::conditional_t<sizeof(T) == 2, HalfBits, Bytes>> raw = {};
   std::memcpy(&raw, from, count * sizeof(T));
   if constexpr (std::is_same_v<T, float>) {
     return raw;
+  } else if constexpr (std::is_same_v<T, int8_t>) {
+    return __builtin_convertvector(from_lanes<Words>(kEachLane, [&](int i) -> int32_t { return raw[i]; }), Vec);
   } else {
     return __builtin_bit_cast(Vec, from_lanes<Bits>(kEachLane, [&](int i) -> uint32_t { return raw[i]; }) << 16U);
   }

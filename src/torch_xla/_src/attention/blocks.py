@@ -94,7 +94,7 @@ class Attention:
                 dropped = self._dropped(weights)
                 grad_scores = dropped * self._times(grad, value.mT) - weights * baseline
                 grad_scores, *of_read = self.modify_backward(raw, grad_scores, block.queries, block.keys)
-                grad_scores = torch.where(block.is_visible, grad_scores * self.scale, 0)
+                grad_scores = torch.where(block.is_visible, grad_scores.to(raw.dtype) * self.scale, 0)
                 return [
                     of_keys.index_add(0, block.slots, self._over_queries(grad_scores, query)),
                     of_values.index_add(0, block.slots, self._over_queries(dropped, grad)),
