@@ -203,16 +203,17 @@ inline void multiply(const Matrix& a, Panels b, const Epilogue& output) {
   }
 }
 
-// GEMV is memory-bound, and is fastest when several rows are streamed at once.
-constexpr int kStreams = 8;
+// GEMV is memory-bound, and is fastest with a few long streams, so each takes a part of the rows in their order.
+constexpr int kStreams = 4;
+constexpr int64_t kBytesAhead = 1024;
 
-/// Calls `body(j, count)` for each vector of the rows, and prefetches what lies `ahead` of each cache line.
+/// Calls `body(j, count)` for each vector of the rows, and prefetches once for each cache line.
 template <class T, int kRows>
-[[gnu::always_inline]] inline void stream(const T* (&rows)[kRows], int64_t cols, int64_t ahead, auto body) {
+[[gnu::always_inline]] inline void stream(const T* (&rows)[kRows], int64_t cols, auto body) {
   constexpr int64_t kLine = 64 / sizeof(T);
   int64_t j = 0;
   for (; j + kLine <= cols; j += kLine) {
-    unrolled<kRows>([&](int r) { __builtin_prefetch(rows[r] + ahead + j, 0, 2); });
+    unrolled<kRows>([&](int r) { __builtin_prefetch(rows[r] + j + kBytesAhead / sizeof(T)); });
     for (int64_t k = 0; k < kLine; k += kLanes) body(j + k, kLanes);
   }
   for_each_vector(cols - j, [&](int64_t k, int64_t count) { body(j + k, count); });
@@ -220,40 +221,39 @@ template <class T, int kRows>
 
 template <class T>
 [[gnu::flatten]] void gemv_of(const Matrix& a, const float* x, float* out) {
-  for (int64_t i = 0; i < a.rows.size; i += kStreams) {
+  const int64_t part = (a.rows.size + kStreams - 1) / kStreams;
+  for (int64_t i = 0; i < part; ++i) {
+    const auto row = [&](int r) { return std::min(i + r * part, a.rows.size - 1); };
     const T* rows[kStreams];
     Vec sums[kStreams] = {};
-    unrolled<kStreams>(
-        [&](int r) { rows[r] = static_cast<const T*>(a.data) + a.rows.offset(std::min(i + r, a.rows.size - 1)); });
-    stream(rows, a.cols.size, kStreams * a.rows.stride, [&](int64_t j, int64_t count) {
+    unrolled<kStreams>([&](int r) { rows[r] = static_cast<const T*>(a.data) + a.rows.offset(row(r)); });
+    stream(rows, a.cols.size, [&](int64_t j, int64_t count) {
       const Vec factor = load(x + j, count);
       unrolled<kStreams>([&](int r) { sums[r] += load(rows[r] + j, count) * factor; });
     });
-    for (int r = 0; r < std::min<int64_t>(kStreams, a.rows.size - i); ++r) {
-      out[i + r] = reduce_lanes(sums[r], [](Vec u, Vec v) { return u + v; });
-    }
+    unrolled<kStreams>([&](int r) { out[row(r)] = reduce_lanes(sums[r], [](Vec u, Vec v) { return u + v; }); });
   }
 }
 
 template <class T>
 [[gnu::flatten]] void gemv_transposed_of(const Matrix& a, const float* x, float* out) {
   std::memset(out, 0, a.cols.size * sizeof(float));
+  const int64_t part = a.rows.size / kStreams;
   const auto add_rows = [&]<int kRows>(int64_t first) {
     const T* rows[kRows];
     Vec factors[kRows];
     unrolled<kRows>([&](int r) {
-      rows[r] = static_cast<const T*>(a.data) + a.rows.offset(first + r);
-      factors[r] = splat(x[first + r]);
+      rows[r] = static_cast<const T*>(a.data) + a.rows.offset(first + r * part);
+      factors[r] = splat(x[first + r * part]);
     });
-    stream(rows, a.cols.size, kRows * a.rows.stride, [&](int64_t j, int64_t count) {
+    stream(rows, a.cols.size, [&](int64_t j, int64_t count) {
       Vec total = load(out + j, count);
       unrolled<kRows>([&](int r) { total += load(rows[r] + j, count) * factors[r]; });
       store(out + j, total, count);
     });
   };
-  int64_t i = 0;
-  for (; i + kStreams <= a.rows.size; i += kStreams) add_rows.template operator()<kStreams>(i);
-  for (; i < a.rows.size; ++i) add_rows.template operator()<1>(i);
+  for (int64_t i = 0; i < part; ++i) add_rows.template operator()<kStreams>(i);
+  for (int64_t i = part * kStreams; i < a.rows.size; ++i) add_rows.template operator()<1>(i);
 }
 
 inline void gemv(const Matrix& a, const float* x, float* out) {
