@@ -3,6 +3,7 @@
 // neither needs the other's streams. These functions follow the rules of runtime.h.
 #pragma once
 
+#include <c10/core/Storage.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
@@ -15,6 +16,9 @@ std::optional<c10::Device> aten_device();
 
 /// A buffer in this memory of PyTorch's, which stays there until a program needs it. No strides mean row-major order.
 BufferPtr adopt(hlo::Type type, std::shared_ptr<void> data, hlo::Ints strides = {}, c10::Device device = c10::kCPU);
+/// The same for a copy-on-write storage, which is made the buffer's own at its first use. That is free if the other
+/// owner has gone by then.
+BufferPtr adopt_shared(hlo::Type type, c10::Storage storage);
 /// The device on which PyTorch can address the buffer, if there is one.
 std::optional<c10::Device> device_of(const Buffer& buffer);
 /// Waits, and returns where the elements are on that device. XLA does not reuse the memory before `end_loans`.

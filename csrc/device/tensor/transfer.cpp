@@ -2,6 +2,7 @@
 
 #include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
+#include <c10/core/impl/COW.h>
 
 #include "config/settings.h"
 #include "device/tensor/storage.h"
@@ -13,13 +14,27 @@
 #include "graph/ir/body.h"
 #include "graph/spmd/resharding.h"
 #include "runtime/cpu/allocator.h"
+#include "runtime/free_list.h"
 
 namespace lazuli {
 namespace {
 
+// A model's weight is usually dropped once it has been moved. Its memory may be shared until then only if all writes go
+// through PyTorch. A tensor that needs a gradient is lent to other libraries only as a second tensor, and memory that
+// NumPy has seen, or a file's, cannot be resized.
+bool can_share(const at::Tensor& source, const at::Tensor& like) {
+  const c10::Storage& storage = source.storage();
+  return source.is_cpu() && source.requires_grad() && source.is_leaf() && storage.use_count() == 1 &&
+         storage.resizable() && c10::impl::cow::has_simple_data_ptr(*storage.unsafeGetStorageImpl()) &&
+         source.nbytes() == storage.nbytes() && source.nbytes() > runtime::kLargestListedArray &&
+         source.is_contiguous() && !source.is_conj() && !source.is_neg() && source.dtype() == like.dtype() &&
+         source.sizes() == like.sizes();
+}
+
 ArrayPtr upload(const at::Tensor& source, const at::Tensor& like) {
   runtime::InArena in_arena;
   bool is_beside_xla = !source.is_cpu() && graph::may_interpret() && source.device() == runtime::aten_device();
+  bool shares = source.has_storage() && can_share(source, like);
   at::Tensor dense = source.to(is_beside_xla ? source.device() : at::kCPU, like.scalar_type())
                          .expand(like.sizes())
                          .resolve_conj()
@@ -33,7 +48,10 @@ ArrayPtr upload(const at::Tensor& source, const at::Tensor& like) {
   graph::Timer timer("TransferToDeviceTime", "xla::upload");
   graph::count_upload(static_cast<int64_t>(dense.nbytes()));
   runtime::BufferPtr buffer =
-      stays ? AtenArray(std::move(dense)).buffer() : runtime::upload(type, dense.const_data_ptr());
+      !stays ? runtime::upload(type, dense.const_data_ptr())
+      : shares
+          ? runtime::adopt_shared(type, c10::impl::cow::lazy_clone_storage(*dense.storage().unsafeGetStorageImpl()))
+          : AtenArray(std::move(dense)).buffer();
   if (is_beside_xla) runtime::wait_for_aten();  // The copy is on the user's stream.
   return graph::make_array(std::move(buffer));
 }

@@ -182,8 +182,19 @@ std::optional<c10::Device> device_of(const Buffer& buffer) {
   return has_passed ? tested_device : has_host_memory() ? std::optional<c10::Device>(c10::kCPU) : std::nullopt;
 }
 
+BufferPtr adopt_shared(hlo::Type type, c10::Storage storage) {
+  auto buffer = std::make_shared<Buffer>(std::move(type), nullptr, hlo::Ints(), c10::kCPU);
+  buffer->shared = std::move(storage);
+  return buffer;
+}
+
 void* lend(const Buffer& buffer) {
   if (void* address = buffer.address) return address;
+  if (buffer.shared) {
+    static auto& mutex = *new std::mutex;
+    std::lock_guard lock(mutex);
+    return buffer.address = buffer.shared.mutable_data();
+  }
   wait(buffer);
   return with_python("read a tensor", [&]() -> void* {
     // On the host, ATen has done its work by the time that it returns.

@@ -83,7 +83,8 @@ class Buffer {
   std::optional<PythonObject> array;  // jaxlib's, on a device.
   std::shared_ptr<void> memory;       // PyTorch's, on `device`.
   c10::Device device = c10::kCPU;
-  hlo::Ints strides;  // None if it is row-major.
+  hlo::Ints strides;    // None if it is row-major.
+  c10::Storage shared;  // Instead of `memory`, for `adopt_shared`.
   /// Of the elements, if PyTorch can use them at any time.
   mutable std::atomic<void*> address = memory.get();
   mutable std::shared_ptr<struct Loan> loan;  // Guarded by the GIL.

@@ -165,7 +165,9 @@ def wrap_to_dlpack() -> None:
     """A program may import it by name before it uses the device."""
 
     def to_dlpack(original: Any, x: Any, *args: object, **kwargs: object) -> Any:
-        return original(x.cpu() if isinstance(x, Tensor) and x.device.type == "xla" else x, *args, **kwargs)
+        if isinstance(x, Tensor):  # A weight's memory is shared with the device unless a second tensor has it.
+            x = x.cpu() if x.device.type == "xla" else x.detach() if x.requires_grad else x
+        return original(x, *args, **kwargs)
 
     wrap(torch.utils.dlpack, "to_dlpack", to_dlpack)
     vars(torch)["to_dlpack"] = vars(torch.utils.dlpack)["to_dlpack"]
