@@ -38,12 +38,7 @@ LOWER("addbmm",
 LOWER("addr",
       [](V x, V a, V b, V beta, V alpha) { return accumulate(x, unsqueeze(promote(a), 1) * promote(b), beta, alpha); });
 
-LOWER("lazuli::linear", [](V x, V weight, const OptionalValue& bias) {
-  DotDims features{{x.rank() - 1}};
-  if (bias && !target().fuses_bias) return wide_dot(x, weight, features, {{1}}) + widen(*bias);
-  Value product = dot_general(x, weight, features, {{1}});
-  return bias ? product + *bias : product;
-});
+LOWER("lazuli::linear", linear);
 
 LOWER("lazuli::linear_backward", [](V grad, V x, V weight) {
   Ints leading = range(0, x.rank() - 1);

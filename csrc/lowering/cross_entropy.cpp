@@ -147,8 +147,7 @@ Values linear_cross_entropy(V grad, V input, V matrix, const OptionalValue& bias
   auto step = [&](const Chunk& chunk, Values sums) {
     Value part = chunk.of(x, 0);
     Value t = chunk.of(index, 0);
-    Value z = known ? chunk.of(reshape(*known, {rows, classes}), 0) : wide_dot(part, matrix, {{1}}, {{1}});
-    if (!known) z = convert(bias ? z + widen(*bias) : z, x.dtype());
+    Value z = known ? chunk.of(reshape(*known, {rows, classes}), 0) : convert(linear(part, matrix, bias), x.dtype());
     Value dz = convert(cross_entropy_backward(chunk.of(g, 0), z, t, weight, kNone, ignore_index, smoothing), x.dtype());
     Value once = chunk.unless_repeated(dz, 0);
     if (wanted[0]) sums[0] = chunk.put(sums[0], dot_general(dz, matrix, {{1}}, {{0}}), 0);

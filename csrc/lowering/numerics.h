@@ -28,6 +28,14 @@ inline Value wide_dot(V a, V b, const DotDims& a_dims, const DotDims& b_dims) {
   return dot_general(a, b, a_dims, b_dims, opmath_dtype(a.dtype()));
 }
 
+/// The result is in the opmath type if the bias was added there.
+inline Value linear(V x, V weight, const OptionalValue& bias) {
+  DotDims features{{x.rank() - 1}};
+  if (bias && !target().fuses_bias) return wide_dot(x, weight, features, {{1}}) + widen(*bias);
+  Value product = dot_general(x, weight, features, {{1}});
+  return bias ? product + *bias : product;
+}
+
 /// `x` times the weight, if there is one.
 inline Value weighted(V x, const OptionalValue& weight) { return weight ? x * convert(*weight, x.dtype()) : x; }
 

@@ -182,11 +182,11 @@ def test_a_fallback_is_right_counted_and_warned_about_once_at_the_users_line():
         import warnings, torch, torch_xla.debug.metrics as met
         warnings.simplefilter("always")
         x = torch.tensor([[2.0, 0.0], [0.0, 3.0]]).to("xla")
-        print([torch.linalg.eigvalsh(x * n).tolist() for n in (1, 2)], x.nonzero().tolist())
-        print(met.counter_value("aten::_linalg_eigh"), met.counter_value("aten::nonzero"))
+        print([torch.linalg.eigvals(x * n).real.tolist() for n in (1, 2)], x.nonzero().tolist())
+        print(met.counter_value("aten::_linalg_eigvals"), met.counter_value("aten::nonzero"))
     """)
     assert printed.stdout.splitlines() == ["[[2.0, 3.0], [4.0, 6.0]] [[0, 0], [1, 1]]", "2 1"]
-    assert printed.stderr.count("<string>:5: FallbackWarning: aten::_linalg_eigh") == 1
+    assert printed.stderr.count("<string>:5: FallbackWarning: aten::_linalg_eigvals") == 1
 
 
 def test_strict_mode_makes_a_fallback_an_error():

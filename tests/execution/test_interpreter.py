@@ -88,7 +88,7 @@ BAD_DATA = {
     "division": lambda: indices(1, 2) % indices(1, 0),
     "probability": lambda: torch.bernoulli(data(2000) + 0.5),
     "likelihood": lambda: F.binary_cross_entropy(data(3) + 1, data(3)),
-    "fallback": lambda: torch.linalg.lu_solve(data(2, 2), indices(1, 7).int(), data(2, 2)),
+    "fallback": lambda: torch.linalg.eig(data(2, 2) / 0)[0].real,
     "inside a composite": lambda: torch_xla.composite("acme.pick")(lambda x, i: (x[i], x + 1))(data(2), indices(2))[1],
 }
 

@@ -140,7 +140,8 @@ def plan(options, cores):
         for names in ([("mlp",)] if options.plugin else WORKLOADS)
     ]
     new_shapes = ["-m", "tests.gpu.new_shapes", str(options.output), *["--small"] * options.plugin]
-    timings.insert(0, Check("timing of new shapes", new_shapes, r"^\w*Error: .*", accelerator))
+    by_default = accelerator | {"XLA_COMPILE_POLICY": "auto"}
+    timings.insert(0, Check("timing of new shapes", new_shapes, r"^\w*Error: .*", by_default))
     first = cores // 2  # The samples take longest, so they start among the first.
     return checks[:first] + samples + checks[first:], timings
 

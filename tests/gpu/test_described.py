@@ -56,12 +56,15 @@ def test_a_family_of_lowerings_compiles(compiled, name):
 
 
 @pytest.mark.parametrize("name", FOR_GPUS)
-def test_a_workload_is_one_cuda_graph_without_wide_products_or_indices(compiled, name):
+def test_a_workload_is_one_cuda_graph_between_loops_without_wide_products_or_indices(compiled, name):
     module, program = compiled(families.compiled, name)
     assert sum(program.kernels().values()) > program.peak_bytes > 0
-    assert program.launches == 1
+    loops = program.hlo.count(" while(")  # Over the loss's chunks and attention's blocks.
+    assert program.hlo.count("known_trip_count") == loops  # Or the host would wait for each condition.
+    assert program.launches == 1 + 2 * loops
     assert not re.findall(r"[fsu]64\[(?:\d+,)*\d{5,}[\d,]*\]", program.hlo)
-    assert not re.findall(r"dot_general .*\(tensor<\d+x\d+xbf16>, tensor<\d+x\d+xbf16>\) -> tensor<\w+xf32>", module)
+    wide = re.findall(r"dot_general .*\(tensor<\d+x\d+xbf16>, tensor<\d+x\d+xbf16>\) -> tensor<\w+xf32>", module)
+    assert len(wide) == ("linear_cross_entropy_backward" in module)  # It sums its weight's gradient over the chunks.
 
 
 def compile_pending(function, *shapes, dtype=torch.float32):

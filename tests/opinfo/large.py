@@ -49,7 +49,9 @@ def sources(name, valid):
         samples = draw_samples(op, dtype, SAMPLES, seed=0)[0] if dtype else []
     else:
         torch.manual_seed(0)
+        torch.use_deterministic_algorithms(True)  # It fills `torch.empty`, so that both sides have the same data.
         samples = [error.sample_input for error in op.error_inputs("cpu")] if op.error_inputs_func else []
+        torch.use_deterministic_algorithms(False)
     return [sample for sample in samples if all(map(is_plain, forms.tensors(forms.arguments(sample))))]
 
 

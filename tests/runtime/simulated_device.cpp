@@ -26,7 +26,7 @@ class Guard final : public c10::impl::NoOpDeviceGuardImpl<kType> {
 };
 
 void relabel(const at::Tensor& tensor, c10::Device device) {
-  c10::Storage storage = tensor.storage();
+  const c10::Storage& storage = tensor.storage();
   storage.mutable_data_ptr().unsafe_set_device(device);
   tensor.unsafeGetTensorImpl()->set_storage_keep_dtype(storage);
   tensor.unsafeGetTensorImpl()->_change_backend_component_keys(device);
@@ -67,7 +67,8 @@ void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   try {
     op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
   } catch (const c10::Error& error) {
-    for (const char* words : {"out of", "ZeroDivision", "between 0 and 1", "offsets", "Number of elements", "max index"})
+    for (const char* words :
+         {"out of", "ZeroDivision", "between 0 and 1", "offsets", "Number of elements", "max index"})
       failed_kernels += error.msg().find(words) != std::string::npos ? 1 : 0;
     throw;
   }

@@ -182,9 +182,9 @@ def test_a_step_reads_only_its_flags_and_a_fallback_stays_on_the_device(simulate
     assert simulated("host_reads") == reads + 1
 
     with pytest.warns(torch_xla.FallbackWarning, match="runs on privateuseone:0"):
-        values = torch.special.airy_ai(model.out.bias.detach() * 2)
+        values = torch.nonzero_static(model.out.bias.detach() > 0, size=3)
     assert simulated("host_reads") == reads + 1
-    torch.testing.assert_close(values.cpu(), torch.special.airy_ai(model.out.bias.detach().cpu() * 2))
+    torch.testing.assert_close(values.cpu(), torch.nonzero_static(model.out.bias.detach().cpu() > 0, size=3))
 
 
 @pytest.mark.slow

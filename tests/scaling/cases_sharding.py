@@ -126,7 +126,7 @@ def test_random_numbers_do_not_depend_on_the_sharding():
 def test_fallbacks_and_bad_indices_work_on_sharded_operands():
     a = torch.randn(4, 3, 3)
     with pytest.warns(UserWarning, match="no lowering"):
-        assert_close(torch.linalg.matrix_exp(sharded(a, "x", None, None)).cpu(), torch.linalg.matrix_exp(a))
+        assert_close(torch.linalg.eigvals(sharded(a, "x", None, None)).cpu(), torch.linalg.eigvals(a))
     rows = F.embedding(sharded(torch.tensor([0, 1, 2, 9]), ("x", "y")), torch.ones(4, 2).to("xla"))
     with pytest.raises(IndexError, match="index 9 is out of bounds"):
         rows.cpu()

@@ -72,7 +72,7 @@ Tensor ctc_loss(const Tensor& log_probs, const Tensor& targets, const Tensor& in
   Tensor x = log_probs.dim() == 2 ? log_probs.unsqueeze(1) : log_probs;
   if (!can_stay_whole({log_probs}) || x.dim() != 3 || x.numel() == 0 || !x.is_floating_point() || blank < 0 ||
       blank >= x.size(2) || (targets.dtype() != at::kLong && targets.dtype() != at::kInt) || targets.numel() == 0 ||
-      !(targets.dim() == 1 || (targets.dim() == 2 && targets.size(0) == x.size(1))) ||
+      (targets.dim() != 1 && (targets.dim() != 2 || targets.size(0) != x.size(1))) ||
       !are_valid_lengths(input_lengths, x.size(1), x.size(0)) ||
       !are_valid_lengths(target_lengths, x.size(1), targets.size(-1)))
     return at::native::ctc_loss(log_probs, targets, input_lengths, target_lengths, blank, reduction, zero_infinity);

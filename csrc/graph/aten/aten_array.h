@@ -67,7 +67,7 @@ Tensors tensors_of(AtenArrays arrays);
 AtenArrays arrays_of(Tensors tensors);
 /// Calls `function` on the arrays as tensors. They are left as it leaves them, also if it throws.
 auto as_tensors(AtenArrays& arrays, const auto& function) {
-  Tensors tensors = tensors_of(std::move(arrays));
+  Tensors tensors = tensors_of(std::exchange(arrays, {}));
   auto restore = c10::make_scope_exit([&] { arrays = arrays_of(std::move(tensors)); });
   return function(tensors);
 }

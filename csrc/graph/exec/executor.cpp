@@ -264,16 +264,16 @@ void launch(std::span<const ArrayPtr> arrays, std::string_view cause) {
 }
 
 void launch_collectives(std::string_view cause) {
-  auto latest = [] {
+  auto last_collective = [] {
     std::lock_guard lock(state_mutex());
     auto checks = std::views::reverse(pending_checks());
     auto found = std::ranges::find_if(checks, [](const NodePtr& node) { return node->signature->communicates; });
     return found == checks.end() ? nullptr : *found;
   };
-  if (!latest()) return;
+  if (!last_collective()) return;
   LaunchLock launch_lock;
   raise_own_error();
-  if (NodePtr last = latest()) run_nodes({std::move(last)}, cause);
+  if (NodePtr last = last_collective()) run_nodes({std::move(last)}, cause);
 }
 
 void wait() {

@@ -20,7 +20,8 @@ SignaturePtr with_rewritten_body(const SignaturePtr& signature, const Settings& 
   key.add({static_cast<int64_t>(signature->id), static_cast<int64_t>(settings.generation)});
   const SignaturePtr& rewritten = *memo.get(key, [&] {
     const Graph& graph = **signature->get<GraphPtr>();
-    Trace body{graph};
+    Trace body;
+    body.graph = graph;
     run_passes(body, false);
     if (body.graph.key() == graph.key()) return std::make_shared<SignaturePtr>();
     auto copy = std::make_shared<Signature>(*signature);
@@ -138,10 +139,12 @@ void Rewrite::set_outputs(Trace& trace) const {
 
 std::optional<Trace> Rewrite::finish() const {
   if (edits_.empty()) return std::nullopt;
-  Trace trace{.graph = {.inputs = graph().inputs, .follows_checks = graph().follows_checks},
-              .inputs = trace_.inputs,
-              .checks = trace_.checks,
-              .thread_count = trace_.thread_count};
+  Trace trace;
+  trace.graph.inputs = graph().inputs;
+  trace.graph.follows_checks = graph().follows_checks;
+  trace.inputs = trace_.inputs;
+  trace.checks = trace_.checks;
+  trace.thread_count = trace_.thread_count;
   set_outputs(trace);
   auto place = [&](size_t i) { return moved_.contains(i) ? moved_.at(i) : i; };
   hlo::Ints order = hlo::range(0, std::ssize(graph().instructions));

@@ -54,8 +54,8 @@ class Arena {
       idle_.insert(page);
     });
     if (free_.contains(start + bytes)) bytes += take_free(start + bytes);
-    if (auto before = free_.lower_bound(start);
-        before != free_.begin() && (--before)->first + before->second == start) {
+    if (auto before = std::make_reverse_iterator(free_.lower_bound(start));
+        before != free_.rend() && before->first + before->second == start) {
       start = before->first;
       bytes += take_free(start);
     }

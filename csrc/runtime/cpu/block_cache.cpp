@@ -62,7 +62,7 @@ void* take_block(size_t alignment, size_t size) {
   return nullptr;
 }
 
-int allocate(void** address, size_t alignment, size_t size) {
+int cached_memalign(void** address, size_t alignment, size_t size) {
   if (void* cached = size >= kSmallestBlock && !forked() ? take_block(alignment, size) : nullptr) {
     *address = cached;
     return 0;
@@ -73,7 +73,7 @@ int allocate(void** address, size_t alignment, size_t size) {
   return error;
 }
 
-void release(void* address) {
+void cached_free(void* address) {
   // XLA's buffers are aligned to 64 bytes; most else that jaxlib frees is not, and is not worth measuring.
   size_t size = reinterpret_cast<uintptr_t>(address) % 64 == 0 ? malloc_usable_size(address) : 0;
   if (size < kSmallestBlock || forked()) return std::free(address);
@@ -84,8 +84,8 @@ void release(void* address) {
 }  // namespace
 
 void install_block_cache() {
-  cache().installed = redirect_import("posix_memalign", reinterpret_cast<void*>(allocate)) &&
-                      redirect_import("free", reinterpret_cast<void*>(release));
+  cache().installed = redirect_import("posix_memalign", reinterpret_cast<void*>(cached_memalign)) &&
+                      redirect_import("free", reinterpret_cast<void*>(cached_free));
 }
 
 bool block_cache_installed() { return cache().installed; }

@@ -287,7 +287,8 @@ void read_on_host(const Buffer& buffer, const std::function<void(const void*)>& 
 }
 
 void release_dropped() {
-  with_python("free memory", [] {});
+  // jaxlib keeps an array that it has lent until its next call.
+  with_python("free memory", [] { jaxlib("_jax").attr("collect_garbage")(); });
 }
 
 void download_shard(const Buffer& buffer, size_t n, void* data) {

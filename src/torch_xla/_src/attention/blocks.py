@@ -160,7 +160,7 @@ class Attention:
         is_used = (kind != 0).unsqueeze(3) if kind.numel() > 1 else None
         return Block(*known, (firsts + index).flatten(), is_visible, is_used)
 
-    def _key_blocks(self, x: Tensor) -> Tensor:
+    def _key_blocks(self, x: Tensor) -> Any:
         heads = x.detach().unsqueeze(2).expand(self.batch, -1, self.key_heads // x.shape[1], -1, -1).flatten(1, 2)
         return _in_blocks(heads, self.block_sizes[1]).flatten(0, 2).clone(memory_format=torch.contiguous_format)
 
@@ -199,5 +199,5 @@ def _in_blocks(x: Tensor, size: int) -> Any:
 
 def laid_out_like(model: Tensor, values: Tensor) -> Tensor:
     """With the model's dtype and memory order, and the features last, as PyTorch's shape functions promise."""
-    order = sorted(range(3), key=lambda dim: -model.stride(dim))
+    order = sorted(range(3), key=lambda dim: -model.stride()[dim])
     return torch.empty_permuted(values.shape, [*order, 3], dtype=model.dtype, device="xla").copy_(values)

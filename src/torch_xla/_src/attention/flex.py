@@ -30,9 +30,9 @@ def _kinds(block_mask: Sequence[Any], lengths: Sequence[int], sizes: Sequence[in
         table = indices.new_zeros(*indices.shape[:3], columns + 1)
         return table.scatter(3, torch.where(is_listed, indices, columns).long(), kind)
 
-    kinds = listed(*block_mask[2:4], PARTIAL)
+    kinds = listed(block_mask[2], block_mask[3], PARTIAL)
     if block_mask[4] is not None:
-        kinds = torch.maximum(kinds, listed(*block_mask[4:6], FULL))
+        kinds = torch.maximum(kinds, listed(block_mask[4], block_mask[5], FULL))
     for dim, length, size, whole in zip((2, 3), lengths, sizes, given, strict=True):
         kinds = kinds.index_select(dim, torch.arange(0, length, size, device="xla") // whole)
     return kinds
@@ -54,7 +54,7 @@ def _over_block(
         for dims in levels:
             mapped = torch.vmap(mapped, (*dims, *[0] * len(scores)), out_dims)
         batches, heads = (torch.arange(size, device="xla") for size in query.shape[:2])
-        with TransformGetItemToIndex():  # type: ignore[no-untyped-call]
+        with TransformGetItemToIndex():
             return mapped(batches, heads, queries, keys.squeeze((0, 1)), *scores)
 
     return call

@@ -134,7 +134,7 @@ class ProcessGroupXla(dist.ProcessGroup):
 
     def _reduce(self, combine: Callable[[Tensor, str, list[int]], Tensor], tensor: Tensor, opts: Any) -> Tensor:
         op: Any = _Op.SUM if opts is None else getattr(opts, "reduceOp", opts)
-        if op == _Op.RedOpType.PREMUL_SUM:
+        if op == _Op.RedOpType.PREMUL_SUM:  # type: ignore[attr-defined]
             return combine(tensor * op.__getstate__()[1], "sum", self._ranks)
         for name, reduction in _REDUCTIONS.items():
             if op == getattr(_Op, name):

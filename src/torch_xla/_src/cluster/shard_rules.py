@@ -3,13 +3,13 @@
 A way is written as the results' placements, and then the arguments': a number is the dimension that is sharded.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 _R, _P = "replicated", "partial"
-_Way = tuple[list[int | str | None], list[int | str]]
+_Way = tuple[Sequence[object], Sequence[object]]
 
 
 def _linear(x: Any, *_: Any) -> Iterator[_Way]:
@@ -49,7 +49,7 @@ def register() -> None:
     from torch.distributed.tensor._op_schema import RuntimeSchemaInfo
     from torch.distributed.tensor.experimental import register_sharding
 
-    def placement(word: int | str | None) -> Any:
+    def placement(word: object) -> Any:
         return Shard(word) if isinstance(word, int) else Replicate() if word == _R else Partial()
 
     def add(op: Any, rule: Callable[..., Iterator[_Way]], results_of: Callable[..., list[bool]]) -> None:

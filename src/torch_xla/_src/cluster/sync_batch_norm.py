@@ -13,7 +13,7 @@ from torch_xla._src.runtime import world
 
 def forward(original: Callable[..., Tensor], module: Any, input: Tensor) -> Tensor:
     """Normalize by the statistics of all the group's batches, whose sizes may differ."""
-    if not (input.is_xla and module.training and dist.is_initialized()):
+    if not (input.device.type == "xla" and module.training and dist.is_initialized()):
         return original(module, input)
     module._check_input_dim(input)
     module._check_non_zero_input_channels(input)

@@ -56,7 +56,7 @@ def _choose_backend(original: Any, query: Any, key: Any, value: Any, mask: Any, 
 
 def serve_packed_sequences() -> None:
     """`varlen_attn` and jagged tensors call flash attention, which only CUDA has."""
-    _libraries.append(library := torch.library.Library("aten", "IMPL"))  # type: ignore[no-untyped-call]
-    library.impl("_flash_attention_forward", packed.forward, "XLA")  # type: ignore[no-untyped-call]
-    library.impl("_flash_attention_backward", packed.backward, "XLA")  # type: ignore[no-untyped-call]
+    _libraries.append(library := torch.library.Library("aten", "IMPL"))
+    library.impl("_flash_attention_forward", packed.forward, "XLA")
+    library.impl("_flash_attention_backward", packed.backward, "XLA")
     wrap_after_import("torch.nested._internal.sdpa", "_select_sdp_backend", _choose_backend)

@@ -80,7 +80,7 @@ def allow_meshes() -> None:
 
 def _wrap_result(original: Function, kind: type, result: Tensor) -> Any:
     """It has been recorded, so there is nothing to wait for. But PyTorch would keep it until somebody did."""
-    if type(result) is Tensor and result.is_xla:
+    if type(result) is Tensor and result.device.type == "xla":
         torch.ops._c10d_functional.wait_tensor(result.detach())
     return original(kind, result)
 
