@@ -12,6 +12,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_xla
+from tests.helpers import on_a_plugin
 from tests.opinfo import forms, ties
 from tests.opinfo.compare import assert_same
 from tests.opinfo.database import SampleInput, op_db
@@ -190,6 +191,8 @@ def compare(op, dtype, case, actual, expected):
     def compute_exact():
         return next(iter(on_cpu(case.form, op, case.sample, widen=dtype)), None)
 
+    if on_a_plugin() and op.name in ties.UP_TO_SIGN and case.form is not forms.gradients:
+        actual, expected = (ties.without_signs(op, side) for side in (actual, expected))
     if ties.may_differ(op, case.form, case.sample):
         actual, expected = (ties.canonical(op, case.form, case.sample, side) for side in (actual, expected))
         torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)

@@ -1,4 +1,4 @@
-"""Ops that may pick any of several equal elements. Their results are canonicalized before they are compared."""
+"""Ops that may pick among equal elements, or either sign. Their results are canonicalized before they are compared."""
 
 import torch
 
@@ -7,6 +7,20 @@ from tests.opinfo import forms
 # The position of `dim` after the first argument, and its default.
 DIM_ARGUMENTS = {"kthvalue": (1, -1), "mode": (0, -1), "msort": (0, 0), "topk": (1, -1)}
 DIM_ARGUMENTS |= dict.fromkeys(["sort", "argsort"], (0, -1))
+UP_TO_SIGN = {"linalg.eigh", "linalg.svd", "svd"}  # Only LAPACK gives eager's signs.
+
+
+def without_signs(op, result):
+    """The values, the vectors' magnitudes, and the matrix that they make together, which tests their relative signs."""
+    if op.name == "linalg.eigh":
+        values, left = (y.cpu() for y in forms.tensors(result))
+        right = left
+    else:
+        left, values, right = (y.cpu() for y in forms.tensors(result))
+        right = right.mH if op.name == "linalg.svd" else right
+    shapes = torch.tensor([*left.shape, *right.shape])
+    left, right = (vectors[..., : values.shape[-1]] for vectors in (left, right))
+    return values, left.abs(), right.abs(), left * values.unsqueeze(-2) @ right.mH, shapes
 
 
 def may_differ(op, form, sample):

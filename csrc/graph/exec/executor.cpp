@@ -181,7 +181,14 @@ std::vector<NodePtr> reads_left_behind(const Trace& trace) {
 
 void run_nodes(std::vector<NodePtr> roots, std::string_view cause) {
   make_room_for_a_run();
-  auto with_earlier_checks = [&] { return with_checks(roots, std::ranges::max(roots, {}, &Node::sequence)->sequence); };
+  auto with_earlier_checks = [&] {
+    // An assertion comes after the values that it is about, as that of `linalg.inv` does, and must stop their read.
+    std::vector<NodePtr> nodes = roots;
+    std::ranges::copy_if(pending_checks(), std::back_inserter(nodes),
+                         [](const NodePtr& node) { return node->signature->op == "lazuli::assert_async"; });
+    uint64_t last = std::ranges::max(nodes, {}, &Node::sequence)->sequence;
+    return with_checks(std::move(nodes), last);
+  };
   Trace trace = trace_of(with_earlier_checks, true);
   if (std::vector<NodePtr> reads = reads_left_behind(trace); !reads.empty()) {
     trace = {};
