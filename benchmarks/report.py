@@ -52,7 +52,7 @@ class Result:
 
 def spread(ratios: list[float]) -> str:
     """Return the median, with the range."""
-    return f"**{statistics.median(ratios):.2f}** ({min(ratios):.2f} to {max(ratios):.2f})"
+    return f"**{statistics.median(ratios):.2f}**" + f" ({min(ratios):.2f} to {max(ratios):.2f})" * (len(ratios) > 1)
 
 
 def table(rows: list[dict[str, str]]) -> str:

@@ -54,6 +54,7 @@ def seconds_of(call: Callable[[], object]) -> float:
 
 
 def measure(name: str, tokens: int, rounds: int) -> dict[str, str]:
+    torch.compiler.reset()  # Past its limit of recompiles, Dynamo would run the peer uncompiled.
     calls = [*passes(name, tokens, "cpu"), *passes(name, tokens, "xla")]
     torch.testing.assert_close(calls[1]().cpu(), calls[0](), rtol=1e-3, atol=1e-4)
     times = [[seconds_of(call) for call in calls] for _ in range(rounds)]

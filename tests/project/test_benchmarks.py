@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks import chart, machine, report, whole_jobs
+from benchmarks import chart, figures, machine, report, whole_jobs
 
 
 def result(loss=2.0, fallbacks=()):
@@ -40,6 +40,26 @@ def test_a_job_counts_only_if_its_results_are_eagers():
     assert "| `close` | **2.00**" in text
     assert text.count("void") == 2
     assert text.endswith("the 1 that take eager 3 s or more: 2.00.")
+
+
+def test_the_page_has_a_table_for_each_command():
+    tables = figures.BLOCK.findall(figures.PAGE.read_text())
+    assert tables
+    assert [command for command, text in tables if "| --- |" not in text] == []
+
+
+@pytest.mark.slow
+def test_figures_are_rewritten_in_place_and_for_one_cpu(tmp_path):
+    page, block = tmp_path / "page.md", "<!-- python -m benchmarks --help -->\n{}<!-- end -->"
+    page.write_text(f"Before.\n{block.format('An old table.')}\nAfter.")
+    figures.rewrite(page)
+    ((_, table),) = figures.BLOCK.findall(page.read_text())
+    assert table.startswith("\nusage: python -m benchmarks")
+    assert page.read_text() == f"Before.\n{block.format(table)}\nAfter."
+
+    page.write_text(block.format("Another CPU, 2 cores, torch 2."))
+    with pytest.raises(SystemExit, match="not from this CPU"):
+        figures.rewrite(page, "another command")
 
 
 @pytest.mark.slow
