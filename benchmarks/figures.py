@@ -1,4 +1,4 @@
-"""Measure everything in docs/performance.md, and write its tables and its chart. That takes about an hour.
+"""Measure everything in docs/performance.md, and write its tables and its chart. That takes one to two hours.
 
 Each table lies between a comment with its command and the comment `end`. All must be from one CPU.
 """
