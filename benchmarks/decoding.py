@@ -7,8 +7,6 @@ settings. The bandwidth is the best that PyTorch's sum and matrix-vector product
 import argparse
 import copy
 import statistics
-import time
-from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -16,15 +14,10 @@ from torch import nn
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
 from benchmarks import machine, report, workloads
+from benchmarks.machine import seconds_of
 
 SHORT, LONG = 2, 18
 WEIGHT_BYTES = {"float32": 4, "bfloat16": 2, "int8": 1}
-
-
-def seconds_of(call: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
 
 
 @torch.no_grad()

@@ -3,6 +3,7 @@
 import os
 import time
 import timeit
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -27,6 +28,12 @@ def memory_mib(peak: bool = False) -> float:
     """Return this process's resident memory. `getrusage` won't do: a child's peak starts at its parent's."""
     status = Path("/proc/self/status").read_text()
     return int(status.partition("VmHWM:" if peak else "VmRSS:")[2].split()[0]) / 1024
+
+
+def seconds_of(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
 
 
 def wait_until_idle() -> None:

@@ -5,7 +5,6 @@ Inductor has no backward pass for it on the CPU, so ours is compared with our fo
 
 import argparse
 import statistics
-import time
 from collections.abc import Callable
 
 import torch
@@ -45,19 +44,17 @@ def passes(name: str, tokens: int, device: str) -> list[Callable[[], torch.Tenso
     return [lambda trains=trains: run(trains) for trains in (False, True)[: 1 + (device == "xla")]]
 
 
-def seconds_of(call: Callable[[], object]) -> float:
+def warm_seconds_of(call: Callable[[], object]) -> float:
     machine.wait_until_idle()
     call()
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
+    return machine.seconds_of(call)
 
 
 def measure(name: str, tokens: int, rounds: int) -> dict[str, str]:
     torch.compiler.reset()  # Past its limit of recompiles, Dynamo would run the peer uncompiled.
     calls = [*passes(name, tokens, "cpu"), *passes(name, tokens, "xla")]
     torch.testing.assert_close(calls[1]().cpu(), calls[0](), rtol=1e-3, atol=1e-4)
-    times = [[seconds_of(call) for call in calls] for _ in range(rounds)]
+    times = [[warm_seconds_of(call) for call in calls] for _ in range(rounds)]
     columns = {
         "Forward, speed over Inductor": [theirs / ours for theirs, ours, _ in times],
         "Backward, over forward": [both / ours - 1 for _, ours, both in times],
