@@ -158,10 +158,10 @@ def main() -> None:
     parser.add_argument("--composites", default="default", help="as XLA_COMPOSITE_OP; a listed op is never joined")
     args = parser.parse_args()
     os.environ.update(stand_in())
+    torch_xla.set_composites(args.composites)
     rows = []
     for name in args.workloads:
-        with torch_xla.set_composites(args.composites):
-            compiled = compile_module(module_of(TrainingStep(name, "xla", True, args.batch_multiplier)))
+        compiled = compile_module(module_of(TrainingStep(name, "xla", True, args.batch_multiplier)))
         gc.collect()  # Or the next workload would run this one's pending step.
         if args.hlo:
             (args.hlo / f"{name}.txt").write_text(compiled.hlo)

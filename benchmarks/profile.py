@@ -17,7 +17,7 @@ from torch_xla.debug import metrics, profiler
 
 SECONDS = 2
 MAX_TRACED_STEPS = 5
-LEAST_SHARE = 0.003
+MOST_ROWS = 30
 TOP_KERNELS = 10
 
 
@@ -56,7 +56,7 @@ def _ops(events: list[dict[str, Any]]) -> tuple[collections.Counter[str], collec
     for event in _outermost(on_device or events):
         seconds[_label(event["name"])] += event["dur"] / 1e6
         calls[_label(event["name"])] += 1
-    for label in [label for label, taken in seconds.items() if taken < LEAST_SHARE * seconds.total()]:
+    for label, _ in seconds.most_common()[MOST_ROWS:]:
         seconds["the rest"] += seconds.pop(label)
         calls["the rest"] += calls.pop(label)
     return seconds, calls

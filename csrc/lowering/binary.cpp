@@ -126,6 +126,22 @@ LOWER_POINTWISE("clamp clamp.Tensor", [](V x, const OptionalValue& low, const Op
   return high ? min(raised, *high) : raised;
 });
 
+// Euclid's algorithm.
+Value gcd(V a, V b) {
+  auto step = [](const Values& now) {
+    Value is_open = now[0] != 0;
+    return Values{where(is_open, now[1] % now[0], 0), where(is_open, now[0], now[1])};
+  };
+  auto goes_on = [](const Values& now) { return amax(now[0] != 0, all_dims(now[0])); };
+  return while_loop(broadcast_all({abs(a), abs(b)}), goes_on, step)[1];
+}
+
+LOWER_POINTWISE("gcd", gcd);
+LOWER_POINTWISE("lcm", [](V a, V b) {
+  Value common = gcd(a, b);
+  return where(common == 0, 0, abs(a / common * b));
+});
+
 LOWER("where.self", [](V condition, V a, V b) {
   return where(condition, convert(a, result_type().dtype), convert(b, result_type().dtype));
 });

@@ -49,12 +49,8 @@ inline Values fold_chunks(int64_t length, int64_t most, const Types& state,
   int64_t count = target().partitioned ? 1 : (length + most - 1) / most;  // A slice would gather the shards.
   int64_t size = (length + count - 1) / count;
   Values values = map_vector(state, [](const Type& type) { return full(type, 0); });
-  values.push_back(constant(DType::I32, 0));
-  if (count == 1) return step({length, size, values.back()}, values);
-  auto body = [&](const Values& now) { return concat(step({length, size, now.back()}, now), {now.back() + 1}); };
-  values = while_loop(values, [&](const Values& now) { return now.back() < count; }, body);
-  values.pop_back();
-  return values;
+  auto at = [&](V index, const Values& now) { return step({length, size, index}, now); };
+  return count == 1 ? at(constant(DType::I32, 0), values) : repeat(count, values, at);
 }
 
 }  // namespace lazuli::lowering

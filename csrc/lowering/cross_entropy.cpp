@@ -154,10 +154,11 @@ Values linear_cross_entropy(V grad, V input, V matrix, const OptionalValue& bias
     if (wanted[1]) sums[1] = chunk.add(sums[1], wide_dot(once, part, {{0}}, {{0}}));
     if (wanted[2]) sums[2] = chunk.add(sums[2], sum(widen(once), {0}));
     if (wanted[3]) sums[3] = chunk.put(sums[3], cross_entropy(z, t, weight, kNone, ignore_index, smoothing), 0);
-    sums.resize(state.size());
     return sums;
   };
-  Values sums = fold_chunks(rows, logit_rows_per_chunk(classes, x.size(1)), state, step);
+  // A loop holds the weight's gradient twice, which is as much as the logits of one row for each feature.
+  int64_t features = x.size(1);
+  Values sums = fold_chunks(rows, rows <= features ? rows : logit_rows_per_chunk(classes, features), state, step);
   if (wanted[0]) sums[0] = reshape(sums[0], input.shape());
   if (wanted[3]) sums[3] = reduced(reshape(sums[3], target.shape()), reduction, targets.total_weight());
   return sums;

@@ -47,16 +47,6 @@ inline Value triangular_solve(V a, V b, bool upper, bool left, bool unit_diagona
                   ", transpose_a = #stablehlo<transpose NO_TRANSPOSE>"));
 }
 
-/// `for (k = 0; k < count; ++k) state = step(k, state)`, where `k` is an int32 scalar.
-inline Values repeat(int64_t count, Values state, const std::function<Values(V, const Values&)>& step) {
-  if (count == 0) return state;
-  auto body = [&](const Values& now) { return concat(step(now.back(), now), {now.back() + 1}); };
-  state =
-      while_loop(concat(state, {constant(DType::I32, 0)}), [&](const Values& now) { return now.back() < count; }, body);
-  state.pop_back();
-  return state;
-}
-
 /// Q with this many columns, and R with all its rows. Defined in qr.cpp.
 std::pair<Value, Value> qr(V a, int64_t columns);
 

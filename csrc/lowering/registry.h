@@ -21,8 +21,14 @@ using Argument = std::variant<Attribute, Value, Values>;
 
 /// A run-time assertion, such as a bounds check, that XLA would not make by itself.
 struct Check {
-  /// These raise IndexError, RuntimeError, LinAlgError, and a RuntimeError whose message is the user's text.
-  enum class Kind : uint8_t { Index, Other, LinAlg, Assertion };
+  enum class Kind : uint8_t {
+    Index,      // Raises IndexError.
+    Other,      // Raises RuntimeError, as those below do unless they say otherwise.
+    LinAlg,     // Raises LinAlgError.
+    Assertion,  // Its message is the user's text.
+    Mismatch,   // A kernel failed verification. The offending value is a float's bits.
+    HostCall    // It reports its own error.
+  };
 
   Value failed;           // A bool scalar.
   Value offending_value;  // An int64 scalar that replaces `{}` in the message.

@@ -1,4 +1,4 @@
-// Special functions: error, gamma, zeta and the Bessel functions I, orthogonal polynomials, and those of integers.
+// Special functions: error, gamma, zeta and the Bessel functions I, and orthogonal polynomials.
 #include "lowering/numerics.h"
 
 namespace lazuli::lowering {
@@ -99,37 +99,6 @@ Value incomplete_gamma(V shape, V limit) {
 
 LOWER_POINTWISE("igamma", incomplete_gamma<false>);
 LOWER_POINTWISE("igammac", incomplete_gamma<true>);
-
-LOWER("frexp.Tensor", [](V input) {
-  Value x = widen(input);
-  bool is_double = target().emitted(x.dtype()) == DType::F64;
-  int64_t digits = is_double ? 52 : 23;
-  int64_t bias = is_double ? 1022 : 126;
-  Value bits = bitcast(abs(x), x.dtype() == DType::F64 ? DType::I64 : DType::I32);
-  // A denormal number's bits are an integer with the same mantissa.
-  Value is_denormal = (bits >> digits) == 0;
-  Value normal = where(is_denormal, bitcast(convert(bits, x.dtype()), bits.dtype()), bits);
-  Value exponent = (normal >> digits) - bias - convert(is_denormal, bits.dtype()) * (bias + digits);
-  Value mantissa = bitcast((normal & ((int64_t{1} << digits) - 1)) | (bias << digits), x.dtype());
-  Value is_regular = is_finite(x) & (bits != 0);
-  return Values{where(is_regular, where(sign_bit(x), -mantissa, mantissa), x), where(is_regular, exponent, 0)};
-});
-
-// Euclid's algorithm.
-Value gcd(V a, V b) {
-  auto step = [](const Values& now) {
-    Value is_open = now[0] != 0;
-    return Values{where(is_open, now[1] % now[0], 0), where(is_open, now[0], now[1])};
-  };
-  auto goes_on = [](const Values& now) { return amax(now[0] != 0, all_dims(now[0])); };
-  return while_loop(broadcast_all({abs(a), abs(b)}), goes_on, step)[1];
-}
-
-LOWER_POINTWISE("gcd", gcd);
-LOWER_POINTWISE("lcm", [](V a, V b) {
-  Value common = gcd(a, b);
-  return where(common == 0, 0, abs(a / common * b));
-});
 
 // The Hurwitz zeta function, the sum of `(q + k) ** -s` over k >= 0. XLA's series is accurate only for a positive `q`,
 // so the terms that have a negative base are summed separately, as the difference of two series.

@@ -83,6 +83,21 @@ LOWER_POINTWISE("asinh", [](V x) { return unary("chlo.asinh", x); });
 LOWER_POINTWISE("acosh", [](V x) { return unary("chlo.acosh", x); });
 LOWER_POINTWISE("atanh", [](V x) { return unary("chlo.atanh", x); });
 
+LOWER("frexp.Tensor", [](V input) {
+  Value x = widen(input);
+  bool is_double = target().emitted(x.dtype()) == DType::F64;
+  int64_t digits = is_double ? 52 : 23;
+  int64_t bias = is_double ? 1022 : 126;
+  Value bits = bitcast(abs(x), x.dtype() == DType::F64 ? DType::I64 : DType::I32);
+  // A denormal number's bits are an integer with the same mantissa.
+  Value is_denormal = (bits >> digits) == 0;
+  Value normal = where(is_denormal, bitcast(convert(bits, x.dtype()), bits.dtype()), bits);
+  Value exponent = (normal >> digits) - bias - convert(is_denormal, bits.dtype()) * (bias + digits);
+  Value mantissa = bitcast((normal & ((int64_t{1} << digits) - 1)) | (bias << digits), x.dtype());
+  Value is_regular = is_finite(x) & (bits != 0);
+  return Values{where(is_regular, where(sign_bit(x), -mantissa, mantissa), x), where(is_regular, exponent, 0)};
+});
+
 LOWER("_conj_physical", conj);
 LOWER("angle", [](V x) {
   if (is_complex(x.dtype())) return atan2(imag(x), real(x));

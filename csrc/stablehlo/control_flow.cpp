@@ -27,6 +27,17 @@ Values while_loop(const Values& state, const std::function<Value(const Values&)>
   return Function::current().emit("stablehlo.while", state, types, {}, {{types, test}, {types, body}});
 }
 
+Values repeat(int64_t count, Values state, const std::function<Values(const Value&, const Values&)>& step) {
+  if (count == 0) return state;
+  auto body = [&](const Values& now) {
+    return concat(step(now.back(), {now.begin(), now.end() - 1}), {now.back() + 1});
+  };
+  state.push_back(constant(DType::I32, 0));
+  state = while_loop(state, [&](const Values& now) { return now.back() < count; }, body);
+  state.pop_back();
+  return state;
+}
+
 Value row_at(const Value& x, const Value& index) {
   Value row = dynamic_slice(x, start_of_row(x, index), replace_at(x.shape(), 0, 1));
   return reshape(row, pick(x.shape(), range(1, x.rank())));

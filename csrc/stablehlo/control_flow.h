@@ -13,6 +13,9 @@ Values if_else(const Value& condition, const Types& results, const std::function
 Values while_loop(const Values& state, const std::function<Value(const Values&)>& condition,
                   const std::function<Values(const Values&)>& body);
 
+/// `for (k = 0; k < count; ++k) state = step(k, state)`, where `k` is an int32 scalar.
+Values repeat(int64_t count, Values state, const std::function<Values(const Value&, const Values&)>& step);
+
 /// Row `index` of `x`, without the first dimension, and `x` with another such row.
 Value row_at(const Value& x, const Value& index);
 Value with_row(const Value& x, const Value& index, const Value& row);

@@ -25,13 +25,14 @@ def test_arrays_of_many_sizes_and_lifetimes_keep_their_values(policy):
 @pytest.mark.parametrize("action", ["torch.xla.empty_cache()", "torch.empty(1 << 26)"])
 def test_idle_memory_is_given_back(action):
     source = f"""
-        import re, torch, torch_xla
-        resident = lambda: int(re.search(r"VmRSS:\\s*(\\d+)", open("/proc/self/status").read())[1]) >> 10
+        import re, sys, torch, torch_xla
+        resident = lambda: int(re.search(r"RssAnon:\\s*(\\d+)", open("/proc/self/status").read())[1]) >> 10
         total = lambda size: torch.ones(size, device="xla").exp().sum().item()
         total(1 << 20)
         before = resident()
         total(1 << 26)
         {action}
+        assert 'jaxlib._jax' not in sys.modules
         print(resident() - before)
     """
     assert int(run_python(source, XLA_COMPILE_POLICY="never").stdout) < 64  # It has used 256 MiB.

@@ -325,8 +325,7 @@ Slots Emitter::emit_definition(const Signature& signature, const Slots& operands
     results.push_back({std::move(value)});
   if (!reports_checks() || signature.checks_numbers) return results;
   for (const lowering::Check& check : call.checks) {
-    add_check({signature.op + ": " + check.message, static_cast<Interface::Check::Kind>(check.kind)}, check.failed,
-              check.offending_value);
+    add_check({signature.op + ": " + check.message, check.kind}, check.failed, check.offending_value);
   }
   return results;
 }

@@ -21,9 +21,8 @@ enum class Purpose : uint8_t { Run, Probe, Print, Export, ExportInlined, Checks 
 /// What the executor must know about a module.
 struct Interface {
   struct Check {
-    /// For Mismatch, a kernel that fails verification, the offending value is a float's bits. A host call that
-    /// throws reports its own error. The others are the lowerings', in their order.
-    enum class Kind : uint8_t { Index, Other, LinAlg, Assertion, Mismatch, HostCall };
+    using Kind = lowering::Check::Kind;
+
     std::string message;
     Kind kind;
     size_t instruction = 0;

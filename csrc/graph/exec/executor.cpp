@@ -185,7 +185,7 @@ void run_nodes(std::vector<NodePtr> roots, std::string_view cause) {
     // An assertion comes after the values that it is about, as that of `linalg.inv` does, and must stop their read.
     std::vector<NodePtr> nodes = roots;
     std::ranges::copy_if(pending_checks(), std::back_inserter(nodes),
-                         [](const NodePtr& node) { return node->signature->op == "lazuli::assert_async"; });
+                         [](const NodePtr& node) { return node->signature->asserts; });
     uint64_t last = std::ranges::max(nodes, {}, &Node::sequence)->sequence;
     return with_checks(std::move(nodes), last);
   };

@@ -117,6 +117,7 @@ void define_by_lowering(Signature& signature, const lowering::Lowering& lowering
     auto same = std::ranges::find(operands, result.id(), &hlo::Value::id);
     signature.forwarded.push_back(same == operands.end() ? -1 : static_cast<int>(same - operands.begin()));
   }
+  signature.asserts = signature.checks && std::ranges::count(signature.forwarded, -1) == 0;
   std::erase_if(results, [](const hlo::Value& value) { return !value.defined(); });
   hlo::Block body = function.finish(results).body;
   signature.compound = is_compound(body);

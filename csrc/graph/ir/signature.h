@@ -139,6 +139,8 @@ struct Signature {
 
   /// Whether the definition has run-time checks, such as of index bounds.
   bool checks = false;
+  /// Whether it does nothing but check its operands, so that no value depends on it.
+  bool asserts = false;
   /// Whether its lowering checks only Python numbers. The recorder does that instead, so they are not among those.
   bool checks_numbers = false;
   /// Whether it is a collective, or has one.

@@ -288,7 +288,9 @@ void read_on_host(const Buffer& buffer, const std::function<void(const void*)>& 
 
 void release_dropped() {
   // jaxlib keeps an array that it has lent until its next call.
-  with_python("free memory", [] { jaxlib("_jax").attr("collect_garbage")(); });
+  with_python("free memory", [] {
+    if (has_client()) jaxlib("_jax").attr("collect_garbage")();
+  });
 }
 
 void download_shard(const Buffer& buffer, size_t n, void* data) {

@@ -165,6 +165,8 @@ const Client& client() {
   return *the_client;
 }
 
+bool has_client() { return the_client != nullptr; }
+
 std::string device_type() {
   const ClientConfig* config = the_config;
   return config != nullptr ? config->platform : callbacks().platform();
@@ -198,7 +200,7 @@ hlo::Target target() {
 }
 
 void start_client() {
-  if (the_client == nullptr) with_python("start", [] { client(); });
+  if (!has_client()) with_python("start", [] { client(); });
 }
 
 const Devices& devices() {

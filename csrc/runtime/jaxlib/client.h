@@ -61,6 +61,7 @@ struct Client {
 };
 
 const Client& client();
+bool has_client();
 
 /// The user's, and ours for the client's compiler.
 CompileOptions compile_options(const Client& c, const hlo::Module& module, const Placement& placement,
