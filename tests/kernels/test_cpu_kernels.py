@@ -174,6 +174,45 @@ def test_embedding_backward_reports_an_index_out_of_range():
         table.cpu()
 
 
+SCATTERS = {
+    "index_add": lambda x, index, rows: x.index_add(0, index, rows, alpha=0.5),
+    "index_copy": lambda x, index, rows: x.index_copy(0, index, rows),
+    "index_put": lambda x, index, rows: x.index_put([index - 50], rows, accumulate=True),
+    "scatter_add": lambda x, index, rows: x.scatter_add(0, index[:, None].expand_as(rows), rows),
+}
+
+
+@both_dtypes
+@pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.parametrize("kernel", SCATTERS)
+def test_scattering_rows(kernel, view, dtype):
+    x, rows = randn(dtype, (2001, 45), (999, 45))
+    viewed = VIEWS[view]
+    index = torch.randperm(1998) if kernel == "index_copy" else torch.randint(701, (1998,))  # Which copy wins is open.
+
+    def scatter(x, index, rows):
+        return SCATTERS[kernel](viewed(x), index[::2], viewed(rows))
+
+    check(kernel, scatter, [x, index, rows], backward=False)
+
+
+def test_assigning_rows():
+    inputs = [torch.randn(701, 45), torch.randperm(701)[:300] - 350, torch.randn(300, 45)]
+    check("index_put", lambda x, index, rows: x.index_put([index], rows), inputs)
+
+
+def test_the_gradient_of_indexed_rows():
+    check("index_put_impl", lambda x, index: x[index], [torch.randn(300, 5, 7), torch.randint(-300, 300, (999,))])
+
+
+@pytest.mark.parametrize("kernel", SCATTERS)
+def test_scattering_rows_reports_an_index_out_of_range(kernel):
+    x, rows, index = torch.ones(70, 32).to("xla"), torch.ones(400, 32).to("xla"), torch.arange(400).to("xla")
+    with pytest.raises((IndexError, RuntimeError), match="out of"):
+        SCATTERS[kernel](x, index, rows).cpu()
+    assert x.cpu().eq(1).all()
+
+
 @pytest.mark.parametrize("verify", [False, True])
 @pytest.mark.parametrize(
     ("kind", "options"),

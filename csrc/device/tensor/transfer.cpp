@@ -14,6 +14,7 @@
 #include "graph/ir/body.h"
 #include "graph/spmd/resharding.h"
 #include "runtime/cpu/allocator.h"
+#include "runtime/cpu/host.h"
 #include "runtime/free_list.h"
 
 namespace lazuli {
@@ -149,6 +150,8 @@ ArrayPtr outside_any_scope(ArrayPtr array) {
 
 void assign(const at::Tensor& destination, const at::Tensor& source) {
   if (!destination.is_xla()) {
+    if (destination.is_cpu() && destination.has_storage() && destination.is_non_overlapping_and_dense())
+      runtime::ask_for_huge_pages(destination.mutable_data_ptr(), destination.nbytes());
     with_elements(source, [&](const at::Tensor& elements) { destination.copy_(elements); });
   } else if (!source.is_xla()) {
     ArrayPtr value = upload(source, destination);

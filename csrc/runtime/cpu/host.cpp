@@ -4,6 +4,7 @@
 #include <c10/util/ScopeExit.h>
 #include <pthread.h>
 #include <sched.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -54,6 +55,13 @@ std::optional<int64_t> address_space_left() {
     left = std::clamp<int64_t>(rest, 0, left.value_or(INT64_MAX));
   }
   return left;
+}
+
+void ask_for_huge_pages(void* start, size_t bytes) {
+  constexpr size_t kHugePage = size_t{2} << 20;
+  size_t before = -reinterpret_cast<uintptr_t>(start) % kHugePage;
+  if (bytes >= 2 * kHugePage)
+    madvise(static_cast<char*>(start) + before, (bytes - before) / kHugePage * kHugePage, MADV_HUGEPAGE);
 }
 
 MemoryMaps memory_maps() {

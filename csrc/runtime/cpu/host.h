@@ -18,6 +18,9 @@ HostMemory host_memory();
 /// The bytes that RLIMIT_AS and RLIMIT_DATA still allow. Nothing if neither is set.
 std::optional<int64_t> address_space_left();
 
+/// For large memory that is about to be written whole: its first touch then takes a third of the time.
+void ask_for_huge_pages(void* start, size_t bytes);
+
 struct MemoryMaps {
   int64_t used, left;
 };

@@ -30,6 +30,8 @@ Epilogue at_depth(const Epilogue& output, int64_t k) {
 /// Such a matrix is copied an element at a time, which is no faster than letting the micro-kernel read it in place.
 bool is_gathered(const Matrix& matrix) { return matrix.rows.index != nullptr && matrix.cols.index != nullptr; }
 
+bool is_read_in_place(const Matrix& a) { return a.element == Element::kFloat && (a.cols.dense() || is_gathered(a)); }
+
 Gemm transposed(const Gemm& product) {
   const auto& [a, b, output] = product;
   return {
@@ -52,7 +54,7 @@ void multiply_as_floats(const Gemm& product) {
   const int64_t rows = a.rows.size;
   const int64_t cols = b.cols.size;
   const int64_t depth_step = block_size(a.cols.size, kMaxDepth);
-  const bool in_place = a.element == Element::kFloat && (a.cols.dense() || is_gathered(a));
+  const bool in_place = is_read_in_place(a);
   const int64_t row_step = in_place ? rows : std::min(rows, kRowBlock);
   const Scratch panels((depth_step + 1) * round_up(cols, simd().panel_width));
   const Scratch strips(in_place ? 0 : row_step, depth_step);
@@ -105,7 +107,7 @@ void multiply_as_bfloat16(const Matrix& a, const Matrix& b, const Matrix& out) {
   }
 }
 
-/// Computes at most kTaskRows by kColumnBlock elements.
+/// Computes one block of a Grid.
 void multiply_block(Gemm product) {
   auto& [a, b, output] = product;
   const OutputRows sums(output.out);
@@ -132,7 +134,8 @@ class Grid {
  public:
   Grid(const Gemm& product, int64_t min_blocks) : rows_(product.a.rows.size), cols_(product.b.cols.size) {
     int64_t down = ceil_div(rows_, kTaskRows);
-    int64_t across = ceil_div(cols_, kColumnBlock);
+    // A copy of A, as a weight's gradient needs, is shared by twice the columns.
+    int64_t across = ceil_div(cols_, is_read_in_place(product.a) ? kColumnBlock : 2 * kColumnBlock);
     // Each block packs its own B, and copies its own A if that is needed, so square blocks waste least.
     while (down * across < 4 * min_blocks && down * across % min_blocks != 0) {
       ++(rows_ / down >= cols_ / across ? down : across);

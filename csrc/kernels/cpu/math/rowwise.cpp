@@ -85,7 +85,8 @@ void gelu_backward(const Matrix& grad, const Matrix& x, const Matrix& out) {
   });
 }
 
-void sum_rows_by_index(const Matrix& rows, const int64_t* index, int64_t skipped, const Matrix& table) {
+void scatter_rows(const Matrix& rows, const int64_t* index, int64_t skipped, const Epilogue& output) {
+  const Matrix& table = output.out;
   std::vector<std::pair<int64_t, int64_t>> moves;  // (row of `table`, row of `rows`)
   for (int64_t i = 0; i < rows.rows.size; ++i) {
     if (index[i] != skipped) moves.emplace_back(index[i], i);
@@ -95,10 +96,13 @@ void sum_rows_by_index(const Matrix& rows, const int64_t* index, int64_t skipped
   blocks.for_each([&](int64_t block) {
     const OutputRows sums(blocks.of(table, block));
     const int64_t first = blocks.first(block);
-    fill(sums.matrix(), 0);
+    output.addend ? simd().copy(blocks.of(output.addend, block), sums.matrix()) : fill(sums.matrix(), 0);
     auto move = std::ranges::lower_bound(moves, std::pair(first, int64_t{0}));
     for (; move != moves.end() && move->first < first + sums.matrix().rows.size; ++move) {
-      add_to(sums.matrix().slice_rows(move->first - first, 1), InputRows(rows.slice_rows(move->second, 1)).matrix());
+      const Matrix row = rows.slice_rows(move->second, 1);
+      const Matrix to = sums.matrix().slice_rows(move->first - first, 1);
+      output.beta == 0 ? simd().copy(row, to)
+                       : simd().add(to.row(0), output.alpha, InputRows(row)[0], to.row(0), to.cols.size);
     }
   });
 }

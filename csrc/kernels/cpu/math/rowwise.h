@@ -11,9 +11,9 @@ void softmax_backward(const Matrix& grad, const Matrix& output, bool logarithmic
 void gelu(const Matrix& x, const Matrix& out);
 void gelu_backward(const Matrix& grad, const Matrix& x, const Matrix& out);
 
-/// A segment sum: row r of `table` becomes the sum, in order, of the rows i with index[i] == r. Row `skipped` becomes
-/// zero, and indices out of range are ignored.
-void sum_rows_by_index(const Matrix& rows, const int64_t* index, int64_t skipped, const Matrix& table);
+/// `output.out` starts as the addend, or zeros. Then for each i in order, its row index[i] gains alpha * rows[i], or
+/// with a beta of 0 becomes rows[i]. Indices that are `skipped`, or out of range, are ignored.
+void scatter_rows(const Matrix& rows, const int64_t* index, int64_t skipped, const Epilogue& output);
 
 struct CrossEntropy {
   Matrix logits;

@@ -121,8 +121,8 @@ bool accepts_embedding_backward(KernelCall& call) {
   return true;
 }
 void run_embedding_backward(const KernelCall& call) {
-  sum_rows_by_index(as_rows(call.tensor("grad_output")), call.tensor("indices").const_data_ptr<int64_t>(),
-                    call["padding_idx"].toInt(), as_rows(call.result()));
+  scatter_rows(as_rows(call.tensor("grad_output")), call.tensor("indices").const_data_ptr<int64_t>(),
+               call["padding_idx"].toInt(), {as_rows(call.result())});
 }
 CPU_KERNEL("aten::embedding_dense_backward", accepts_embedding_backward, run_embedding_backward, "...d,...->_d");
 

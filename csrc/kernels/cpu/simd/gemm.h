@@ -213,7 +213,8 @@ template <class T, int kRows>
   constexpr int64_t kLine = 64 / sizeof(T);
   int64_t j = 0;
   for (; j + kLine <= cols; j += kLine) {
-    unrolled<kRows>([&](int r) { __builtin_prefetch(reinterpret_cast<const char*>(rows[r] + j) + kBytesAhead); });
+    // GCC would drop the call of a lambda that only prefetches.
+    for (const T* row : rows) __builtin_prefetch(reinterpret_cast<const char*>(row + j) + kBytesAhead);
     for (int64_t k = 0; k < kLine; k += kLanes) body(j + k, kLanes);
   }
   for_each_vector(cols - j, [&](int64_t k, int64_t count) { body(j + k, count); });
