@@ -3,8 +3,10 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "graph/aten/aten_array.h"
+#include "graph/interpreter/rematerialization.h"
 #include "graph/ir/updates.h"
 
 namespace lazuli::graph {
@@ -13,12 +15,14 @@ namespace lazuli::graph {
 class Frame {
  public:
   Frame(const Graph& graph, AtenArrays inputs)
-      : updates(graph), first_result_(std::ssize(inputs)), values_(std::move(inputs)) {
+      : updates(graph), rematerialization_(graph), first_result_(std::ssize(inputs)), values_(std::move(inputs)) {
     values_.resize(first_result_ + graph.result_count);
     uses_.resize(values_.size());
     for (const auto* ids : {&graph.operands, &graph.outputs}) {
       for (int id : *ids) ++uses_[index(id)];
     }
+    for (size_t i = 0; !rematerialization_.empty() && i < graph.inputs.size(); ++i)
+      uses_[i] += graph.inputs[i].kind == Graph::Input::Kind::Number ? 1 : 0;
   }
 
   AtenArrays take(std::span<const int> ids) {
@@ -45,11 +49,23 @@ class Frame {
   /// The value, if it has one use left.
   AtenArray* last_use_of(int id) { return uses_[index(id)] == 1 ? &values_[index(id)] : nullptr; }
 
+  /// Undefined once it has been taken for the last time, and while it is dropped.
+  const AtenArray& peek(int id) const { return values_[index(id)]; }
+  /// Frees what is not worth keeping from this instruction until its next use.
+  void drop_after(size_t instruction) {
+    for (int id : rematerialization_.dropped_after(instruction)) {
+      values_[index(id)] = {};
+      dropped.insert(id);
+    }
+  }
+
   LaterUpdates updates;
+  std::set<int> dropped;
 
  private:
   size_t index(int id) const { return id < 0 ? ~id : first_result_ + id; }
 
+  Rematerialization rematerialization_;
   int64_t first_result_;
   AtenArrays values_;
   std::vector<int> uses_;

@@ -47,6 +47,7 @@ class Interpreter {
     for (size_t i = 0; i < graph.instructions.size(); ++i) {
       const Graph::Instruction& instruction = graph.instructions[i];
       if (deferred_ != nullptr && depth_ == 1) deferred_->enter(i, instruction.thread);
+      if (!frame.dropped.empty()) restore_operands(graph, i, frame, failures);
       AtenArrays operands = frame.take(graph.operands_of(instruction));
       auto skip = [&] {
         std::optional<AtenArrays> unchanged = failures->skip(i, operands);
@@ -61,6 +62,7 @@ class Interpreter {
       try {
         frame.store(instruction,
                     run_instruction(graph, i, operands, frame, failures == nullptr || failures->all.empty()));
+        if (failures == nullptr || failures->all.empty()) frame.drop_after(i);
       } catch (Interrupted& step) {
         if (failures == nullptr) std::rethrow_exception(step.error);
         failures->add(step.error, i);
@@ -102,6 +104,36 @@ class Interpreter {
     if (!signature->bodies().empty()) return;
     auto zeros = [&](const Geometry& operand) { return allocate(Geometry::contiguous(operand.type), device_).zero_(); };
     run_compiled_op(signature, hlo::map_vector(signature->operands, zeros), device_);
+  }
+
+  void restore_operands(const Graph& graph, size_t position, Frame& frame, Failures* failures) {
+    auto restore = c10::make_scope_exit([&, outer = std::exchange(repeating_, true)] { repeating_ = outer; });
+    try {
+      for (int id : graph.operands_of(graph.instructions[position])) {
+        if (frame.dropped.contains(id)) value_again(graph, id, frame);
+      }
+    } catch (...) {
+      if (failures == nullptr) throw;
+      failures->add(std::current_exception(), position);
+    }
+  }
+
+  // Undefined if a failure has lost what it takes.
+  AtenArray value_again(const Graph& graph, int id, Frame& frame) {
+    if (frame.peek(id).defined() || id < 0 || !is_repeatable(graph, graph.producer(id))) return frame.peek(id);
+    const Graph::Instruction& instruction = graph.instructions[graph.producer(id)];
+    AtenArrays operands;
+    for (int operand : graph.operands_of(instruction)) operands.push_back(value_again(graph, operand, frame));
+    if (!std::ranges::all_of(operands, &AtenArray::defined)) return {};
+    const SignaturePtr& signature = instruction.signature;
+    AtenArrays results = signature->get<View>() != nullptr
+                             ? AtenArrays{read_view(*signature, std::move(operands[0]), instruction.offset)}
+                             : run_op(signature, operands, std::array{1});
+    if (frame.dropped.erase(id) != 0) {
+      frame.store(instruction, results);
+      graph::count("RematerializedValues");
+    }
+    return results[0];
   }
 
   // These three may consume the operands.
