@@ -1,17 +1,21 @@
 """The CPU's name and matmul rate, a step's FLOPs, and this process's memory and CPU use."""
 
+import math
 import os
 import time
 import timeit
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import workloads
+
+Shape = tuple[int, ...]
 
 
 def cpu_name() -> str:
@@ -46,10 +50,23 @@ def wait_until_idle() -> None:
     raise RuntimeError("this process still uses the CPU 5 s after its work; is OMP_WAIT_POLICY set to ACTIVE?")
 
 
+def _convolution_backward(grad: Shape, _input: Shape, weight: Shape, *others: Any, **_: Any) -> int:
+    return 2 * math.prod(grad) * math.prod(weight[1:]) * sum(others[-1][:2])
+
+
+def _grouped_product(a: Shape, b: Shape, *_others: Any, **_: Any) -> int:
+    return 2 * math.prod(a) * b[-1]
+
+
 def step_gflop(name: str, batch_multiplier: float) -> float:
     """Count a step's matmul and convolution work, with attention unmasked."""
     model, batch = workloads.build(name, batch_multiplier)
-    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+    # PyTorch's counter ignores a convolution's groups in its gradient, and has no formula for a grouped product.
+    formulas = {
+        torch.ops.aten.convolution_backward: _convolution_backward,
+        torch.ops.aten._grouped_mm: _grouped_product,
+    }
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False, custom_mapping=formulas) as counter:
         model(**batch)["loss"].backward()
     return counter.get_total_flops() / 1e9
 

@@ -181,6 +181,8 @@ def _serve() -> None:
     for line in sys.stdin:
         method, args = json.loads(line)
         result = getattr(session, method)(*args)
+        if settings["backend"].startswith("xla"):
+            torch_xla._XLAC.wait_for_compiles()
         if not ON_GPU:  # CUDA's threads poll, and there are cores to spare.
             machine.wait_until_idle()
         print(json.dumps(result), file=replies, flush=True)

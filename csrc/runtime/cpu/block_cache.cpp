@@ -1,12 +1,12 @@
 #include "runtime/cpu/block_cache.h"
 
 #include <malloc.h>
-#include <sys/mman.h>
 
 #include <cstdlib>
 #include <map>
 #include <mutex>
 
+#include "runtime/cpu/host.h"
 #include "runtime/cpu/patched_imports.h"
 #include "runtime/runtime.h"
 
@@ -14,7 +14,6 @@ namespace lazuli::runtime {
 namespace {
 
 constexpr size_t kSmallestBlock = size_t{64} << 10;
-constexpr size_t kHugePage = size_t{2} << 20;
 constexpr uint64_t kLaunchesKept = 8;  // A step may be a few graphs.
 
 struct FreeBlock {
@@ -69,7 +68,7 @@ int cached_memalign(void** address, size_t alignment, size_t size) {
   }
   if (size < 2 * kHugePage) return posix_memalign(address, alignment, size);
   int error = posix_memalign(address, std::max(alignment, kHugePage), size);
-  if (error == 0) madvise(*address, size, MADV_HUGEPAGE);
+  if (error == 0) ask_for_huge_pages(*address, size);
   return error;
 }
 

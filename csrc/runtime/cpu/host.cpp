@@ -58,7 +58,6 @@ std::optional<int64_t> address_space_left() {
 }
 
 void ask_for_huge_pages(void* start, size_t bytes) {
-  constexpr size_t kHugePage = size_t{2} << 20;
   size_t before = -reinterpret_cast<uintptr_t>(start) % kHugePage;
   if (bytes >= 2 * kHugePage)
     madvise(static_cast<char*>(start) + before, (bytes - before) / kHugePage * kHugePage, MADV_HUGEPAGE);

@@ -8,6 +8,8 @@
 
 namespace lazuli::runtime {
 
+inline constexpr size_t kHugePage = size_t{2} << 20;
+
 struct HostMemory {
   int64_t total, available;
 };
