@@ -13,10 +13,11 @@ constexpr int64_t logit_rows_per_chunk(int64_t classes, int64_t features) {
   return std::max({int64_t{256}, features / 2, kChunkElements / classes});
 }
 
-/// `scores_per_query` covers the batch and the heads. Scores of up to four chunks stay whole.
+/// `scores_per_query` covers the batch and the heads. Small scores stay whole. A chunk holds several arrays of its
+/// size.
 constexpr int64_t queries_per_chunk(int64_t queries, int64_t scores_per_query) {
   if (queries * scores_per_query <= 4 * kChunkElements) return queries;
-  return std::max(int64_t{128}, kChunkElements / scores_per_query);
+  return std::max(int64_t{128}, kChunkElements / 2 / scores_per_query);
 }
 
 }  // namespace lazuli::lowering
