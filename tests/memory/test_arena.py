@@ -29,10 +29,10 @@ def test_idle_memory_is_given_back(action):
         resident = lambda: int(re.search(r"RssAnon:\\s*(\\d+)", open("/proc/self/status").read())[1]) >> 10
         total = lambda size: torch.ones(size, device="xla").exp().sum().item()
         total(1 << 20)
-        before = resident()
+        before, had_xla = resident(), 'jaxlib._jax' in sys.modules
         total(1 << 26)
         {action}
-        assert 'jaxlib._jax' not in sys.modules
+        assert ('jaxlib._jax' in sys.modules) == had_xla
         print(resident() - before)
     """
     assert int(run_python(source, XLA_COMPILE_POLICY="never").stdout) < 64  # It has used 256 MiB.
