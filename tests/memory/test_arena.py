@@ -26,7 +26,7 @@ def test_arrays_of_many_sizes_and_lifetimes_keep_their_values(policy):
 def test_idle_memory_is_given_back(action):
     source = f"""
         import re, sys, torch, torch_xla
-        resident = lambda: int(re.search(r"RssAnon:\\s*(\\d+)", open("/proc/self/status").read())[1]) >> 10
+        resident = lambda: int(re.search(r"VmRSS:\\s*(\\d+)", open("/proc/self/status").read())[1]) >> 10
         total = lambda size: torch.ones(size, device="xla").exp().sum().item()
         total(1 << 20)
         before, had_xla = resident(), 'jaxlib._jax' in sys.modules
