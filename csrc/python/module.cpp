@@ -3,6 +3,7 @@
 
 #include "device/record/recorder.h"
 #include "device/tensor/generator.h"
+#include "device/tensor/transfer.h"
 #include "graph/diagnostics/explain.h"
 #include "graph/diagnostics/metrics.h"
 #include "graph/emit/channels_last.h"
@@ -76,6 +77,7 @@ void bind_runtime(py::module_& m) {
   m.def("sync", sync);
   m.def("wait", graph::wait);
   m.def("materialize", materialize);
+  m.def("borrow_on_host", borrow_on_host);
   m.def("anything_pending", graph::anything_pending);
   m.def("is_lost", [](const at::Tensor& tensor) {
     if (!tensor.has_storage() || tensor.storage().allocator() != storage_allocator() || !tensor.storage().data_ptr())

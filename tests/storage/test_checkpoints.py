@@ -19,6 +19,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.testing import assert_close
 
+import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.debug.metrics as met
 from tests.helpers import assert_matches, run_python, times
@@ -85,6 +86,53 @@ def test_save_writes_cpu_tensors_from_one_program():
     assert times("ExecuteTime") == 1
     file.seek(0)
     assert_close(torch.load(file), {"a": torch.full((2,), 2.0), "b": [torch.full((2,), 3.0)], "step": 3})
+
+
+@each_writer
+def test_what_is_saved_from_the_devices_memory_is_each_tensors_own_value(tmp_path, save, load, tier):
+    weight = torch.randn(300, 200)
+    saved = {"weight": weight.to("xla") * 2}
+    saved |= {"clone": saved["weight"].clone(), "turned": saved["weight"].T + 0, "rows": (saved["weight"] + 0)[5:9]}
+    save(saved, tmp_path / "state")
+    loaded = load(tmp_path / "state")
+    assert_close(loaded, {"weight": weight * 2, "clone": weight * 2, "turned": weight.T * 2, "rows": weight[5:9] * 2})
+    assert loaded["weight"].data_ptr() != loaded["clone"].data_ptr()
+    assert loaded["turned"].stride() == saved["turned"].stride()
+    assert loaded["rows"].untyped_storage().nbytes() == loaded["rows"].nbytes
+
+
+def test_a_tensor_that_is_updated_during_a_save_is_saved_as_it_was(tier):
+    saved = [torch.ones(300, 200).to("xla") + 1]
+
+    class Updating(io.BytesIO):
+        def write(self, data):
+            saved[0].add_(1)
+            torch_xla.sync(wait=True)
+            return super().write(data)
+
+    file = Updating()
+    xm.save(saved, file)
+    assert saved[0].min().item() > 2
+    assert torch.load(io.BytesIO(file.getvalue()))[0].eq(2).all()
+
+
+@pytest.mark.cpu_platform("its memory is the host's")
+@each_writer
+def test_a_save_copies_no_tensor(tmp_path, save, load):
+    saved = {"weight": torch.ones(1 << 20).to("xla") + 1}
+    torch_xla.sync(wait=True)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        save(saved, tmp_path / "state")
+    assert max(event.cpu_memory_usage for event in profile.events()) < 1 << 20
+    assert load(tmp_path / "state")["weight"].eq(2).all()
+
+
+def test_xm_save_waits_for_the_disk_before_it_replaces_a_file(tmp_path, monkeypatch):
+    xm.save(state(1), tmp_path / "state")
+    values_when_synced = []
+    monkeypatch.setattr(os, "fsync", lambda _: values_when_synced.append(value_of(torch.load(tmp_path / "state"))))
+    xm.save(state(2), tmp_path / "state")
+    assert values_when_synced == [1, 2]
 
 
 def test_serialization_keeps_values_and_sharing(tmp_path):

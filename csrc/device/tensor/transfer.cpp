@@ -2,6 +2,7 @@
 
 #include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
 #include <c10/core/impl/COW.h>
 
 #include "config/settings.h"
@@ -160,6 +161,18 @@ void assign(const at::Tensor& destination, const at::Tensor& source) {
     at::Tensor stretched = source.sizes() == destination.sizes() ? source : source.expand(destination.sizes());
     write(destination, convert(read(stretched), stretched, destination.scalar_type()));
   }
+}
+
+at::Tensor borrow_on_host(const at::Tensor& tensor) {
+  Content content = content_of(tensor);
+  if (!content.array || content.array->scope || tensor.numel() == 0 || !has_layout(tensor, *content.layout))
+    return tensor.cpu();
+  runtime::BufferPtr buffer = graph::buffers_of({&content.array, 1})[0];
+  if (runtime::device_of(*buffer) != c10::Device(at::kCPU)) return tensor.cpu();
+  at::Tensor elements = AtenArray(buffer, at::kCPU).tensor();
+  if (!has_strides(elements, tensor.strides())) return tensor.cpu();
+  auto keep = [buffer, array = content.array](void* /*data*/) {};  // The array keeps the buffer from being donated.
+  return at::from_blob(elements.data_ptr(), tensor.sizes(), tensor.strides(), keep, elements.options());
 }
 
 at::Tensor to_host(const at::Tensor& tensor) {

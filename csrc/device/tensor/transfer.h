@@ -16,5 +16,7 @@ at::Tensor to_host(const at::Tensor& tensor);
 /// positions, is the same at each call, and may be read. This returns such an array recorded again outside, and any
 /// other as it is.
 graph::ArrayPtr outside_any_scope(graph::ArrayPtr array);
+/// As `tensor.cpu()`, but it may be the device's own memory, which the caller must not write.
+at::Tensor borrow_on_host(const at::Tensor& tensor);
 
 }  // namespace lazuli

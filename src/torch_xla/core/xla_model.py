@@ -147,12 +147,12 @@ def save(data: Any, file_or_path: FileLike, master_only: bool = True, global_mas
     All processes call it. With `master_only`, the first on each host writes, or with `global_master` the first of all.
     A file at the path is replaced atomically. Tensors that share memory are stored once, and load sharing it.
     """
-    data = aliases.download(data)
+    data = aliases.download(data, read_only=True)
     if master_only and not is_master_ordinal(local=not global_master):
         return
     path = Path(file_or_path).resolve() if isinstance(file_or_path, str | os.PathLike) else None
     if path is not None and atomic.can_replace(path):
-        with atomic.replacing(path) as file:
+        with atomic.replacing(path, durable=path.exists()) as file:  # A new file puts no old one at risk.
             torch.save(data, file)
         atomic.remove_abandoned(path.parent)
     else:

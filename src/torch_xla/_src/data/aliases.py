@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_xla import _XLAC
 from torch_xla._src.data.nested import map_tensors, materialize
 
 
@@ -27,12 +28,13 @@ def alias_groups(data: Any) -> tuple[Any, list[list[Tensor]]]:
     return data, list(groups.values())
 
 
-def download_group(group: Sequence[Tensor]) -> list[Tensor]:
-    """Return a group of aliases on the CPU, with one transfer."""
+def download_group(group: Sequence[Tensor], *, read_only: bool = False) -> list[Tensor]:
+    """Return a group of aliases on the CPU, with one transfer. With `read_only`, they may be the device's memory."""
     if group[0].device.type != "xla":
         return list(group)
     if len({(each.shape, each.stride(), each.storage_offset(), each.is_conj(), each.is_neg()) for each in group}) == 1:
-        copy = group[0].detach().cpu()
+        first = group[0].detach()
+        copy = _XLAC.borrow_on_host(first) if read_only and type(first) is Tensor else first.cpu()
         return [copy.detach().requires_grad_(each.requires_grad) for each in group]
     start, stop = min(int(each.storage_offset()) for each in group), max(map(_last_offset, group)) + 1
     memory = _toggle_signs(group[0].detach().as_strided((stop - start,), (1,), start), group[0]).cpu()
@@ -40,10 +42,12 @@ def download_group(group: Sequence[Tensor]) -> list[Tensor]:
     return [_toggle_signs(views[each], each).detach().requires_grad_(each.requires_grad) for each in group]
 
 
-def download(data: Any) -> Any:
+def download(data: Any, *, read_only: bool = False) -> Any:
     """Copy `data` with its `xla` tensors moved to the CPU."""
     data, groups = alias_groups(data)
-    copies = {id(tensor): copy for group in groups for tensor, copy in zip(group, download_group(group), strict=True)}
+    copies: dict[int, Tensor] = {}
+    for group in groups:
+        copies.update(zip(map(id, group), download_group(group, read_only=read_only), strict=True))
     return map_tensors(lambda tensor: copies[id(tensor)], data)
 
 

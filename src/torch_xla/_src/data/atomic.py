@@ -61,8 +61,11 @@ def can_replace(path: Path) -> bool:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Yield a file that replaces `path` if the block succeeds. The mode is kept. A link is not followed."""
+def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
+    """Yield a file that replaces `path` if the block succeeds. The mode is kept. A link is not followed.
+
+    Unless it is `durable`, nothing waits for the disk, so a power cut may leave it incomplete.
+    """
     partial = path.with_name(_partial_name(_digest(path.name), _digest(socket.gethostname()), os.urandom(8).hex()))
     try:
         with partial.open("xb") as file:
@@ -72,11 +75,13 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
                 shutil.copymode(path, partial)
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            if durable:
+                os.fsync(file.fileno())
             os.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
-    flush(path.parent)
+    if durable:
+        flush(path.parent)
 
 
 def remove_abandoned(folder: Path) -> None:

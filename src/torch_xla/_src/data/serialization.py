@@ -57,7 +57,7 @@ def save(data: Any, path: str | os.PathLike[str], master_only: bool = True, glob
             torch.save({_VERSION_KEY: _VERSION, "name": name, "data": outline}, index)
             for file, group in zip(files, groups, strict=True):
                 with file.open("xb") as stream:
-                    torch.save(aliases.download_group(group), stream)
+                    torch.save(aliases.download_group(group, read_only=True), stream)
                     stream.flush()
                     os.fsync(stream.fileno())
             atomic.flush(folder)
