@@ -8,13 +8,13 @@
 #include <set>
 #include <unordered_map>
 
+#include "runtime/cpu/host.h"
 #include "runtime/runtime.h"
 
 namespace lazuli::runtime {
 namespace {
 
-constexpr size_t kPage = size_t{2} << 20;
-constexpr size_t kLeastMapping = 64 * kPage;
+constexpr size_t kLeastMapping = 64 * kHugePage;
 constexpr size_t kAlignment = 64;
 
 size_t rounded_up(size_t bytes, size_t multiple) { return (bytes + multiple - 1) / multiple * multiple; }
@@ -87,7 +87,7 @@ class Arena {
   };
 
   static void for_each_page(char* start, size_t bytes, const auto& visit) {
-    for (char* page = start - reinterpret_cast<uintptr_t>(start) % kPage; page < start + bytes; page += kPage)
+    for (char* page = start - reinterpret_cast<uintptr_t>(start) % kHugePage; page < start + bytes; page += kHugePage)
       visit(page);
   }
 
@@ -104,18 +104,18 @@ class Arena {
 
   // A mapping has a spare page to align it, so the blocks of two never merge.
   bool grow(size_t bytes) {
-    size_t size = rounded_up(std::max({bytes, kLeastMapping, blocks_in_page_.size() * kPage / 2}), kPage);
-    void* mapping = mmap(nullptr, size + kPage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    size_t size = rounded_up(std::max({bytes, kLeastMapping, blocks_in_page_.size() * kHugePage / 2}), kHugePage);
+    void* mapping = mmap(nullptr, size + kHugePage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (mapping == MAP_FAILED) return false;
-    char* start = static_cast<char*>(mapping) + (-reinterpret_cast<uintptr_t>(mapping) % kPage);
-    madvise(start, size, MADV_HUGEPAGE);
+    char* start = static_cast<char*>(mapping) + (-reinterpret_cast<uintptr_t>(mapping) % kHugePage);
+    ask_for_huge_pages(start, size);
     mappings_[start] = {mapping, size};
     add_free(start, size);
     return true;
   }
 
   void release_down_to(size_t pages) {
-    while (idle_.size() > pages) madvise(idle_.extract(std::prev(idle_.end())).value(), kPage, MADV_DONTNEED);
+    while (idle_.size() > pages) madvise(idle_.extract(std::prev(idle_.end())).value(), kHugePage, MADV_DONTNEED);
     idle_pages = idle_.size();
   }
 
@@ -124,7 +124,7 @@ class Arena {
       auto [mapping, size] = entry.second;
       if (!by_size_.contains({size, entry.first})) return false;
       take_free(entry.first);
-      return munmap(mapping, size + kPage) == 0;
+      return munmap(mapping, size + kHugePage) == 0;
     });
   }
 
@@ -165,9 +165,9 @@ bool free_in_arena(void* block) { return !forked() && arena().free(block); }
 c10::DataPtr share_block(void* start, size_t bytes) { return owner_of(arena().share(start, bytes) ? start : nullptr); }
 
 void release_idle_pages(int64_t bytes) {
-  if (bytes >= int64_t{kPage} && arena().idle_pages > 0 && !forked()) arena().release(bytes / kPage);
+  if (bytes >= int64_t{kHugePage} && arena().idle_pages > 0 && !forked()) arena().release(bytes / kHugePage);
 }
 
-int64_t idle_bytes() { return static_cast<int64_t>(arena().idle_pages * kPage); }
+int64_t idle_bytes() { return static_cast<int64_t>(arena().idle_pages * kHugePage); }
 
 }  // namespace lazuli::runtime
