@@ -40,7 +40,11 @@ class ScreeningRule::Call {
   }
   void require_range(const Tensor& values, int64_t low, int64_t limit) {
     if (values.numel() == 0) return;
-    auto [least, greatest] = at::aminmax(values.to(at::kLong));
+    Tensor distinct = values;  // An index is often expanded along the features.
+    for (int64_t dim = 0; dim < values.dim(); ++dim) {
+      if (values.stride(dim) == 0) distinct = distinct.narrow(dim, 0, 1);
+    }
+    auto [least, greatest] = at::aminmax(distinct.to(at::kLong));
     require(least.ge(low));
     require(greatest.lt(limit));
     found.is_declined = found.is_declined || limit <= 0;

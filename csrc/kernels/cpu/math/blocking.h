@@ -102,6 +102,7 @@ class RowBlocks {
 
   int64_t count() const { return ceil_div(rows_, size_); }
   int64_t first(int64_t block) const { return block * size_; }
+  int64_t holding(int64_t row) const { return row / size_; }
   Matrix of(const Matrix& matrix, int64_t block) const {
     return matrix.slice_rows(first(block), std::min(size_, rows_ - first(block)));
   }

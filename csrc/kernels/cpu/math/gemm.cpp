@@ -189,6 +189,18 @@ void gemv(const Gemm& product, int64_t threads) {
   simd().copy(partial.matrix(1, cols), output.out);
 }
 
+bool try_gemv(const Gemm& product) {
+  const Gemm turned = is_row_times_matrix(product) ? product : transposed(product);
+  if (!is_row_times_matrix(turned)) return false;
+  gemv(turned, threads_for(16 * turned.b.rows.size * turned.b.cols.size));
+  return true;
+}
+
+/// In multiply-adds. A product with few rows or columns is memory-bound, and takes as long as one with more.
+int64_t work_of(const Gemm& product) {
+  return std::max<int64_t>(product.a.rows.size, 8) * std::max<int64_t>(product.b.cols.size, 8) * product.a.cols.size;
+}
+
 }  // namespace
 
 void gemm(const Gemm& product) {
@@ -197,16 +209,9 @@ void gemm(const Gemm& product) {
 }
 
 void parallel_gemm(int64_t count, const std::function<Gemm(int64_t)>& product) {
-  if (count == 1) {
-    const Gemm only = product(0);
-    for (const Gemm& each : {only, transposed(only)}) {
-      if (is_row_times_matrix(each)) return gemv(each, threads_for(16 * each.b.rows.size * each.b.cols.size));
-    }
-  }
+  if (count == 1 && try_gemv(product(0))) return;
   const Gemm first = oriented(product(0));
-  // A product with few rows or columns is memory-bound, and takes as long as one with more.
-  const auto effective = [](const Axis& axis) { return std::max<int64_t>(axis.size, 8); };
-  const int64_t threads = threads_for(count * effective(first.a.rows) * effective(first.b.cols) * first.a.cols.size);
+  const int64_t threads = threads_for(count * work_of(first));
   const Grid grid(first, count >= 4 * threads ? 1 : threads);
   const int64_t blocks = count * grid.size();
   const int64_t run = ceil_div(blocks, 32 * threads);
@@ -217,15 +222,15 @@ void parallel_gemm(int64_t count, const std::function<Gemm(int64_t)>& product) {
   });
 }
 
-void parallel_gemm(const std::vector<Gemm>& products) {
-  const auto work = [](const Gemm& each) { return each.a.rows.size * each.b.cols.size * each.a.cols.size; };
+void parallel_gemm(std::vector<Gemm> products) {
+  std::erase_if(products, try_gemv);
   int64_t total = 0;
-  for (const Gemm& product : products) total += work(product);
+  for (const Gemm& product : products) total += work_of(product);
   const int64_t threads = threads_for(total);
   std::vector<std::tuple<Gemm, Grid, int64_t>> blocks;
   for (const Gemm& product : products) {
     const Gemm turned = oriented(product);
-    const Grid grid(turned, ceil_div(threads * work(product), total));
+    const Grid grid(turned, ceil_div(threads * work_of(product), total));
     for (int64_t block = 0; block < grid.size(); ++block) blocks.emplace_back(turned, grid, block);
   }
   run_tasks(std::ssize(blocks), threads, [&](int64_t task) {

@@ -22,8 +22,8 @@ inline void parallel_gemm(const Gemm& product) {
   parallel_gemm(1, [&](int64_t) { return product; });
 }
 
-/// Products of different shapes.
-void parallel_gemm(const std::vector<Gemm>& products);
+/// Products of different shapes, side by side. Each is cut into fewer blocks than alone, and so packs less.
+void parallel_gemm(std::vector<Gemm> products);
 
 /// A right operand packed once for many products, unless those have only a few rows in all.
 class PackedMatrix {

@@ -85,24 +85,21 @@ void gelu_backward(const Matrix& grad, const Matrix& x, const Matrix& out) {
   });
 }
 
-void scatter_rows(const Matrix& rows, const int64_t* index, int64_t skipped, const Epilogue& output) {
-  const Matrix& table = output.out;
-  std::vector<std::pair<int64_t, int64_t>> moves;  // (row of `table`, row of `rows`)
-  for (int64_t i = 0; i < rows.rows.size; ++i) {
-    if (index[i] != skipped) moves.emplace_back(index[i], i);
-  }
-  std::ranges::sort(moves);
+void scatter_rows(const Matrix& rows, const int64_t* index, int64_t skipped, std::optional<float> alpha,
+                  const Matrix& start, const Matrix& table) {
   const RowBlocks blocks(table);
+  std::vector<std::vector<int64_t>> arrivals(blocks.count());  // The rows of `rows` that go to each block.
+  for (int64_t i = 0; i < rows.rows.size; ++i) {
+    if (index[i] != skipped && index[i] >= 0 && index[i] < table.rows.size)
+      arrivals[blocks.holding(index[i])].push_back(i);
+  }
   blocks.for_each([&](int64_t block) {
     const OutputRows sums(blocks.of(table, block));
-    const int64_t first = blocks.first(block);
-    output.addend ? simd().copy(blocks.of(output.addend, block), sums.matrix()) : fill(sums.matrix(), 0);
-    auto move = std::ranges::lower_bound(moves, std::pair(first, int64_t{0}));
-    for (; move != moves.end() && move->first < first + sums.matrix().rows.size; ++move) {
-      const Matrix row = rows.slice_rows(move->second, 1);
-      const Matrix to = sums.matrix().slice_rows(move->first - first, 1);
-      output.beta == 0 ? simd().copy(row, to)
-                       : simd().add(to.row(0), output.alpha, InputRows(row)[0], to.row(0), to.cols.size);
+    start ? simd().copy(blocks.of(start, block), sums.matrix()) : fill(sums.matrix(), 0);
+    for (const int64_t i : arrivals[block]) {
+      const Matrix row = rows.slice_rows(i, 1);
+      const Matrix to = sums.matrix().slice_rows(index[i] - blocks.first(block), 1);
+      alpha ? simd().add(to.row(0), *alpha, InputRows(row)[0], to.row(0), to.cols.size) : simd().copy(row, to);
     }
   });
 }

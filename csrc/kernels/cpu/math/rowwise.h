@@ -1,6 +1,8 @@
 // Routines that process a matrix row by row: softmax, cross entropy, and the backward of GELU and of embedding.
 #pragma once
 
+#include <optional>
+
 #include "kernels/cpu/math/blocking.h"
 
 namespace lazuli::kernels {
@@ -11,9 +13,10 @@ void softmax_backward(const Matrix& grad, const Matrix& output, bool logarithmic
 void gelu(const Matrix& x, const Matrix& out);
 void gelu_backward(const Matrix& grad, const Matrix& x, const Matrix& out);
 
-/// `output.out` starts as the addend, or zeros. Then for each i in order, its row index[i] gains alpha * rows[i], or
-/// with a beta of 0 becomes rows[i]. Indices that are `skipped`, or out of range, are ignored.
-void scatter_rows(const Matrix& rows, const int64_t* index, int64_t skipped, const Epilogue& output);
+/// `table` starts as `start`, or zeros. Then for each i in order, its row index[i] gains alpha * rows[i], or with no
+/// alpha becomes rows[i]. Indices that are `skipped`, or out of range, are ignored.
+void scatter_rows(const Matrix& rows, const int64_t* index, int64_t skipped, std::optional<float> alpha,
+                  const Matrix& start, const Matrix& table);
 
 struct CrossEntropy {
   Matrix logits;

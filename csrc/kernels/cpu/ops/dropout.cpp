@@ -97,7 +97,7 @@ Tensors dropout_backward(const graph::Signature& signature, Stack& arguments, co
     const float* __restrict input = grad.const_data_ptr<float>() + first;
     const auto* __restrict kept = static_cast<const uint8_t*>(mask.const_data_ptr()) + first;
     float* __restrict output = out.data_ptr<float>() + first;
-    for (int64_t i = 0; i < count; ++i) output[i] = input[i] * (kept[i] != 0 ? scale : 0);
+    for (int64_t i = 0; i < count; ++i) output[i] = input[i] * static_cast<float>(kept[i]) * scale;
   });
   return {out};
 }

@@ -154,7 +154,7 @@ void run_grouped_mm(const KernelCall& call) {
     first = end;
   }
   if (out.dim() == 2) fill(part(out, 0, length, b.dim() == 3), 0);
-  parallel_gemm(products);
+  parallel_gemm(std::move(products));
 }
 CPU_KERNEL("aten::_grouped_mm", accepts_grouped_mm, run_grouped_mm);
 
@@ -214,9 +214,11 @@ bool accepts_linear_backward(KernelCall& call) {
 }
 void run_linear_backward(const KernelCall& call) {
   const Matrix grad = as_rows(call.tensor("grad_output"));
-  if (const Matrix out = as_rows(call.result(0))) parallel_gemm({grad, as_rows(call.tensor("weight")), {out}});
+  std::vector<Gemm> products;
   if (const Matrix out = as_rows(call.result(1)))
-    parallel_gemm({grad.transposed(), as_rows(call.tensor("input")), {out}});
+    products.push_back({grad.transposed(), as_rows(call.tensor("input")), {out}});
+  if (const Matrix out = as_rows(call.result(0))) products.push_back({grad, as_rows(call.tensor("weight")), {out}});
+  parallel_gemm(std::move(products));
   if (const Matrix out = as_row(call.result(2))) sum_columns(grad, out);
 }
 std::string split_linear_backward(const KernelCall& call) {

@@ -32,6 +32,16 @@ inline bool are_matrix_types(std::initializer_list<at::Tensor> tensors) {
   });
 }
 
+// Below these sizes XLA's own code is faster: it has no call overhead, and fuses with its neighbours.
+inline constexpr int64_t kMinElements = 4096;
+inline constexpr int64_t kMinColumns = 16;
+
+/// For rows of this length, with so many elements in all.
+inline bool are_worth_a_kernel(int64_t columns, int64_t elements, int64_t min_elements = kMinElements) {
+  constexpr int64_t kLongRow = 256;  // Even one takes XLA several loops, each of which is slow to compile.
+  return columns >= (elements < min_elements ? kLongRow : kMinColumns);
+}
+
 /// Whether these tensors, where present, have these sizes. An op may be called directly, with any shapes, so `accepts`
 /// must check all that `run` relies on.
 inline bool have_sizes(std::initializer_list<at::Tensor> tensors, at::IntArrayRef sizes) {

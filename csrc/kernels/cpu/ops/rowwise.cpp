@@ -1,4 +1,4 @@
-// The row-wise kernels: softmax, cross entropy, layer and RMS norm, GELU, sum, and the backward of embedding.
+// The row-wise kernels: softmax, cross entropy, layer and RMS norm, GELU and sum.
 #include "kernels/cpu/math/rowwise.h"
 
 #include <ATen/core/Reduction.h>
@@ -10,19 +10,13 @@
 namespace lazuli::kernels {
 namespace {
 
-// Below these sizes XLA's own code is faster: it has no call overhead, and fuses with its neighbours.
-constexpr int64_t kMinElements = 4096;
-constexpr int64_t kMinColumns = 16;
-// Even one row of this length takes XLA several loops, each of which is slow to compile.
-constexpr int64_t kLongRow = 256;
-
 /// Checks that the operands have one shape and are large enough, and requests their layouts and the first result's.
 bool accepts_rows(KernelCall& call, std::initializer_list<std::string_view> operands, int64_t inner = 1,
                   int64_t min_elements = kMinElements) {
   const at::Tensor first = call.tensor(*operands.begin());
   if (inner < 1 || first.dim() < inner || !are_matrix_types({call.result()})) return false;
   const int64_t columns = c10::multiply_integers(first.sizes().slice(first.dim() - inner));
-  if (columns < (first.numel() < min_elements ? kLongRow : kMinColumns)) return false;
+  if (!are_worth_a_kernel(columns, first.numel(), min_elements)) return false;
   auto fits = [&](auto name) {
     return are_matrix_types({call.tensor(name)}) && have_sizes({call.tensor(name)}, first.sizes());
   };
@@ -111,20 +105,6 @@ void run_gelu_backward(const KernelCall& call) {
   gelu_backward(as_rows(call.tensor("grad_output")), as_rows(call.tensor("self")), as_rows(call.result()));
 }
 CPU_KERNEL("aten::gelu_backward", accepts_gelu_backward, run_gelu_backward, "...,...->...");
-
-bool accepts_embedding_backward(KernelCall& call) {
-  if (call["scale_grad_by_freq"].toBool() || call.tensor("indices").scalar_type() != at::kLong) return false;
-  const at::Tensor grad = call.tensor("grad_output");
-  if (!accepts_rows(call, {"grad_output"}) || call.result().size(-1) != grad.size(-1)) return false;
-  if (!have_numel({call.tensor("indices")}, grad.numel() / grad.size(-1))) return false;
-  request_layout(call, row_major, {"indices"}, {});
-  return true;
-}
-void run_embedding_backward(const KernelCall& call) {
-  scatter_rows(as_rows(call.tensor("grad_output")), call.tensor("indices").const_data_ptr<int64_t>(),
-               call["padding_idx"].toInt(), {as_rows(call.result())});
-}
-CPU_KERNEL("aten::embedding_dense_backward", accepts_embedding_backward, run_embedding_backward, "...d,...->_d");
 
 /// The dimensions that a sum keeps, if it is over the first few, as the gradient of a broadcast is. Otherwise 0.
 int64_t kept_dims(const KernelCall& call) {

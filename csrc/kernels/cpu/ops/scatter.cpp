@@ -1,5 +1,5 @@
-// The kernels that add or write whole rows by index, as a mixture of experts and message passing do. XLA's scatter is a
-// serial loop, with a step for each index.
+// The kernels that add or write whole rows by index, as an embedding's gradient, a mixture of experts and message
+// passing do. XLA's scatter is a serial loop, with a step for each index.
 #include <ATen/core/List.h>
 
 #include "kernels/cpu/math/rowwise.h"
@@ -35,8 +35,8 @@ void run_scatter(const KernelCall& call, const at::Tensor& index, std::string_vi
   const auto given = index.accessor<const int64_t, 1>();
   std::vector<int64_t> places(index.numel());
   for (int64_t i = 0; i < index.numel(); ++i) places[i] = given[i] < 0 ? given[i] + out.rows.size : given[i];
-  scatter_rows(as_rows(call.tensor(source), inner), places.data(), -1,
-               {out, as_rows(call.tensor("self"), inner), alpha, adds ? 1.0F : 0.0F});
+  scatter_rows(as_rows(call.tensor(source), inner), places.data(), -1, adds ? std::optional(alpha) : std::nullopt,
+               as_rows(call.tensor("self"), inner), out);
 }
 
 bool is_along_first(const KernelCall& call) {
@@ -77,6 +77,21 @@ bool accepts_scatter_add(KernelCall& call) {
 }
 void run_scatter_add(const KernelCall& call) { run_scatter(call, call.tensor("index").select(1, 0), "src", true); }
 CPU_KERNEL("aten::scatter_add", accepts_scatter_add, run_scatter_add);
+
+bool accepts_embedding_backward(KernelCall& call) {
+  const at::Tensor grad = call.tensor("grad_output");
+  const at::Tensor index = call.tensor("indices");
+  if (call["scale_grad_by_freq"].toBool() || index.scalar_type() != at::kLong || grad.dim() == 0) return false;
+  if (!are_matrix_types({grad, call.result()}) || !are_worth_a_kernel(grad.size(-1), grad.numel())) return false;
+  request_rows(call, {"grad_output"});
+  request_layout(call, row_major, {"indices"}, {0});
+  return call.result().size(-1) == grad.size(-1) && have_numel({index}, grad.numel() / grad.size(-1));
+}
+void run_embedding_backward(const KernelCall& call) {
+  scatter_rows(as_rows(call.tensor("grad_output")), call.tensor("indices").const_data_ptr<int64_t>(),
+               call["padding_idx"].toInt(), 1.0F, {}, as_rows(call.result()));
+}
+CPU_KERNEL("aten::embedding_dense_backward", accepts_embedding_backward, run_embedding_backward, "...d,...->_d");
 
 }  // namespace
 }  // namespace lazuli::kernels
