@@ -111,7 +111,8 @@ int64_t Estimate::add(const Graph& graph, const std::shared_ptr<const Settings>&
     bool fuses = method->aten != nullptr ? method->aten->is_elementwise()
                                          : signature.get<View>() == nullptr && !is_assignment(signature);
     if (signature.communicates) seconds_saved_per_run += kLaunchPerCollective + per_byte * static_cast<double>(bytes);
-    if (method->interpreter_kernel != nullptr) continue;  // It costs about what one of XLA's loops does.
+    // These cost about what XLA's loops do.
+    if (!has_own_cores() && (method->interpreter_kernel != nullptr || method->loop_op)) continue;
     seconds_saved_per_run += kDispatchPerOp + (fuses ? per_byte * static_cast<double>(bytes) : 0);
   }
   return peak;

@@ -46,11 +46,13 @@ class Frame {
     }
   }
 
+  int uses_left(int id) const { return uses_[index(id)]; }
   /// The value, if it has one use left.
   AtenArray* last_use_of(int id) { return uses_[index(id)] == 1 ? &values_[index(id)] : nullptr; }
 
   /// Undefined once it has been taken for the last time, and while it is dropped.
   const AtenArray& peek(int id) const { return values_[index(id)]; }
+  bool is_peak(size_t instruction) const { return rematerialization_.is_peak(instruction); }
   /// Frees what is not worth keeping from this instruction until its next use.
   void drop_after(size_t instruction) {
     for (int id : rematerialization_.dropped_after(instruction)) {

@@ -13,6 +13,7 @@
 #include "graph/interpreter/compiled_op.h"
 #include "graph/interpreter/control_flow.h"
 #include "graph/interpreter/frame.h"
+#include "graph/interpreter/loop_fusion.h"
 #include "graph/interpreter/method.h"
 #include "graph/interpreter/views.h"
 #include "graph/ir/writes.h"
@@ -48,6 +49,10 @@ class Interpreter {
       const Graph::Instruction& instruction = graph.instructions[i];
       if (deferred_ != nullptr && depth_ == 1) deferred_->enter(i, instruction.thread);
       if (!frame.dropped.empty()) restore_operands(graph, i, frame, failures);
+      if (size_t fused = failures == nullptr || failures->all.empty() ? try_loop(graph, i, frame) : 0) {
+        i += fused - 1;
+        continue;
+      }
       AtenArrays operands = frame.take(graph.operands_of(instruction));
       auto skip = [&] {
         std::optional<AtenArrays> unchanged = failures->skip(i, operands);
@@ -86,6 +91,7 @@ class Interpreter {
       }
     }
     count(calls);
+    if (fused_ > 0) count("FusedOps", fused_);
   }
 
  private:
@@ -104,6 +110,25 @@ class Interpreter {
     if (!signature->bodies().empty()) return;
     auto zeros = [&](const Geometry& operand) { return allocate(Geometry::contiguous(operand.type), device_).zero_(); };
     run_compiled_op(signature, hlo::map_vector(signature->operands, zeros), device_);
+  }
+
+  // The number of instructions from this one on that it has run.
+  size_t try_loop(const Graph& graph, size_t position, Frame& frame) {
+    auto op_at = [&](size_t i) -> const LoopOp* {
+      const std::optional<LoopOp>& op = method_of(graph.instructions[i].signature).method->loop_op;
+      return op && (deferred_ == nullptr || graph.guards_of(i).empty()) ? &*op : nullptr;
+    };
+    if (!device_.is_cpu() || graph.instructions[position].signature->get<View>() != nullptr || !op_at(position))
+      return 0;
+    size_t done = 0;
+    in_span([] { return "xla::kernel loop"; }, [&] { done = run_as_loop(graph, position, frame, op_at); });
+    for (const Graph::Instruction& each : std::span(graph.instructions).subspan(position, done)) {
+      if (reads_a_view(*each.signature)) continue;
+      MethodInUse& in_use = method_of(each.signature);
+      if (in_use.method->composite && !repeating_) ++in_use.calls[0];
+      ++fused_;
+    }
+    return done;
   }
 
   void restore_operands(const Graph& graph, size_t position, Frame& frame, Failures* failures) {
@@ -281,19 +306,23 @@ class Interpreter {
   }
 
   AtenArrays call(const Method& method, const Offer& kernel, const AtenArrays& operands) {
-    const Signature& signature = *method.signature;
-    if (!profiler_) return kernel.run(signature, operands);
     AtenArrays results;
-    as_span_of(*profiler_, span_name(signature).c_str(), [&] {
-      HostState state;
-      results = kernel.run(signature, operands);
-    });
+    in_span([&] { return span_name(*method.signature); }, [&] { results = kernel.run(*method.signature, operands); });
     return results;
+  }
+
+  void in_span(const auto& name, const auto& work) {
+    if (!profiler_) return work();
+    as_span_of(*profiler_, std::string(name()).c_str(), [&] {
+      HostState state;
+      work();
+    });
   }
 
   c10::Device device_;
   DeferredChecks* deferred_;
   int depth_ = 0;  // Of graphs.
+  int64_t fused_ = 0;
   std::shared_ptr<const Settings> settings_ = settings();
   std::shared_ptr<const at::ThreadLocalState> profiler_ = profiler_state();
   HostState state_;

@@ -86,6 +86,8 @@ Method::Method(SignaturePtr given, std::shared_ptr<const Settings> settings)
     const Kernel* own = interpreter_kernel_for(*settings_, *signature);
     if (own != nullptr && own->accept(*signature, signature->operands)) interpreter_kernel = own;
   }
+  // While kernels are verified, ATen alone computes their references.
+  if (settings_->builtin_kernels && !settings_->verify_kernels && !has_user_kernel_) loop_op = LoopOp::of(*signature);
   if (signature->op == "lazuli::custom_call") needs_xla = "it has a custom call";
   if (signature->get<Resharding>() != nullptr) needs_xla = "it has a sharding";
   if (signature->always_composite && runtime::target().is_accelerator)

@@ -6,6 +6,7 @@
 
 #include "graph/aten/aten_array.h"
 #include "graph/interpreter/aten_op.h"
+#include "graph/interpreter/loop_ops.h"
 #include "graph/ir/kernel.h"
 
 namespace lazuli::graph {
@@ -52,6 +53,8 @@ class Method {
   /// Null unless one accepts operands that have eager's strides.
   const Kernel* interpreter_kernel = nullptr;
   bool composite;
+  /// Nothing unless it may be part of a fused loop.
+  std::optional<LoopOp> loop_op;
   /// As `describe_types` gives them, if calls are counted.
   std::string types;
   /// Null unless the definition is the lowering of an op that the dispatcher knows.

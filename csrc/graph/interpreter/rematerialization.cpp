@@ -3,16 +3,14 @@
 #include <algorithm>
 #include <numeric>
 
+#include "graph/ir/updates.h"
+
 namespace lazuli::graph {
 namespace {
 
 // Each value costs one more pass over its memory, which only a large saving repays.
 constexpr int64_t kLeastBytes = int64_t{1} << 20;
 constexpr int64_t kLeastSaving = int64_t{64} << 20;
-
-bool reads_a_view(const Signature& signature) {
-  return signature.get<View>() != nullptr && signature.operands.size() == 1;
-}
 
 bool is_large_and_cheap(const Signature& signature) {
   constexpr std::array kCheap{"aten::mul", "aten::add", "aten::sub", "aten::_to_copy"};
@@ -84,7 +82,7 @@ Rematerialization::Rematerialization(const Graph& graph) {
   if (saving < kLeastSaving) return;
 
   const Lifetimes lifetimes(graph);
-  const size_t peak = lifetimes.peak();
+  const size_t peak = peak_ = lifetimes.peak();
   auto is_view = [&](int id) { return id >= 0 && reads_a_view(*graph.instructions[graph.producer(id)].signature); };
   auto operands_for = [&](int id) { return graph.operands_of(graph.instructions[graph.producer(id)]); };
   auto can_compute_again = [&](int id, size_t position) {

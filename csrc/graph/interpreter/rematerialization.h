@@ -18,6 +18,8 @@ class Rematerialization {
   explicit Rematerialization(const Graph& graph);
 
   bool empty() const { return drops_.empty(); }
+  /// Whether values may be dropped until this instruction, and computed again after it.
+  bool is_peak(size_t instruction) const { return !empty() && instruction == peak_; }
   /// The values to drop once this instruction has run.
   std::span<const int> dropped_after(size_t instruction) const {
     auto found = drops_.find(instruction);
@@ -26,6 +28,7 @@ class Rematerialization {
 
  private:
   std::map<size_t, std::vector<int>> drops_;
+  size_t peak_ = 0;
 };
 
 }  // namespace lazuli::graph

@@ -8,9 +8,6 @@ namespace {
 
 using hlo::is_small_part;
 
-bool reads_a_view(const Signature& signature) {
-  return signature.get<View>() != nullptr && signature.operands.size() == 1;
-}
 bool writes_a_view(const Signature& signature) {
   return signature.get<View>() != nullptr && signature.operands.size() == 2;
 }

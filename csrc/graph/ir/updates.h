@@ -8,6 +8,10 @@
 
 namespace lazuli::graph {
 
+inline bool reads_a_view(const Signature& signature) {
+  return signature.get<View>() != nullptr && signature.operands.size() == 1;
+}
+
 /// Whether the op returns its first operand with the elements changed that its indices or its mask choose.
 bool is_indexed_update(std::string_view op);
 /// Whether it is one of those or a write through a view, and changes a small part of its first operand.

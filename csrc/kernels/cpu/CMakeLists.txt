@@ -11,8 +11,8 @@ function(add_instruction_set name)
 endfunction()
 
 add_objects(kernels_math -O3
-  math/attention.cpp math/blocking.cpp math/convolution.cpp math/depthwise.cpp math/gemm.cpp math/normalization.cpp
-  math/recurrent.cpp math/rowwise.cpp)
+  math/attention.cpp math/blocking.cpp math/convolution.cpp math/depthwise.cpp math/gemm.cpp math/loop.cpp
+  math/normalization.cpp math/recurrent.cpp math/rowwise.cpp)
 
 # The linker keeps its first copy of an inline function, so the sets go from the least to the most demanding.
 add_instruction_set(portable)

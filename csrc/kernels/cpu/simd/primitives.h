@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <span>
 
+#include "graph/interpreter/loop.h"
 #include "kernels/cpu/simd/matrix.h"
 #include "lowering/recurrent.h"
 
@@ -36,26 +37,6 @@ struct Term {
   int64_t x, y;
 };
 
-/// ATen's ops of these names. The power's exponent is 1, 2 or 3.
-enum class Elementwise : uint8_t {
-  kAdd,
-  kSubtract,
-  kMultiply,
-  kDivide,
-  kNegate,
-  kPower,
-  kRelu,
-  kThresholdBackward,
-  kTanh,
-  kTanhBackward
-};
-
-/// A dense row, or one element that is repeated.
-struct Elements {
-  const float* data;
-  bool repeated;
-};
-
 struct Primitives {
   int64_t panel_width;
 
@@ -83,8 +64,8 @@ struct Primitives {
   void (*mul)(const float* x, float shift, const float* y, float* out, int64_t n);
   /// out = x + scale * y
   void (*add)(const float* x, float scale, const float* y, float* out, int64_t n);
-  /// `parameter` is the op's third argument: an alpha or a threshold.
-  void (*elementwise)(Elementwise function, Elements first, Elements second, float parameter, float* out, int64_t n);
+  /// A step of a fused loop. The matrices hold floats, and each row of an operand is dense or one element repeated.
+  void (*elementwise)(graph::Loop::Function function, const std::array<Matrix, 3>& operands, const Matrix& out);
   /// out = 1 / (1 - p) where dropout keeps the element numbered `first + i`, else 0.
   void (*dropout)(uint64_t seed, int64_t first, float p, float* out, int64_t n);
   /// out = 0 where `allowed[i * stride]`, else minus infinity.
