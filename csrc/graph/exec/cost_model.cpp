@@ -46,6 +46,14 @@ int64_t bytes_copied_by_xla(const Graph& graph, const Graph::Instruction& instru
   return is_widened || is_taken_out ? 2 * type.bytes() : 0;
 }
 
+// In bfloat16, the interpreter's loops have more steps, and ATen gets most large arrays.
+bool costs_what_xlas_loop_does(const Method& method) {
+  const Signature& signature = *method.signature;
+  return !has_own_cores() &&
+         (method.interpreter_kernel != nullptr || (method.loop_op && signature.results[0]->type.dtype == DType::F32 &&
+                                                   signature.operands[0].type.dtype != DType::BF16));
+}
+
 }  // namespace
 
 bool has_own_cores() { return !runtime::aten_device().value_or(at::kCPU).is_cpu(); }
@@ -111,8 +119,7 @@ int64_t Estimate::add(const Graph& graph, const std::shared_ptr<const Settings>&
     bool fuses = method->aten != nullptr ? method->aten->is_elementwise()
                                          : signature.get<View>() == nullptr && !is_assignment(signature);
     if (signature.communicates) seconds_saved_per_run += kLaunchPerCollective + per_byte * static_cast<double>(bytes);
-    // These cost about what XLA's loops do.
-    if (!has_own_cores() && (method->interpreter_kernel != nullptr || method->loop_op)) continue;
+    if (costs_what_xlas_loop_does(*method)) continue;
     seconds_saved_per_run += kDispatchPerOp + (fuses ? per_byte * static_cast<double>(bytes) : 0);
   }
   return peak;

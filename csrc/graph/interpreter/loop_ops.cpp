@@ -49,7 +49,7 @@ std::optional<LoopOp> op_along_a_dimension(const Signature& signature, LoopOp op
   const Type& first = signature.operands[0].type;
   if (result.rank() == 0 || first.rank() != result.rank() || !has_one_dtype(signature)) return std::nullopt;
   const c10::IValue& dims = arguments[op.kind == Padding ? 2 : 1];
-  if (!dims.isInt() && !(dims.isList() && dims.toListRef().size() == 1)) return std::nullopt;
+  if (dims.isNone() || (dims.isList() && dims.toListRef().size() != 1)) return std::nullopt;
   op.dim = c10::maybe_wrap_dim((dims.isInt() ? dims : dims.toListRef()[0]).toInt(), result.rank());
   if (std::ranges::count(signature.operands, first, &Geometry::type) != std::ssize(signature.operands))
     return std::nullopt;
