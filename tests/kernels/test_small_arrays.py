@@ -16,6 +16,14 @@ def interpreted(policy):
     policy("never")
 
 
+def test_a_kernel_sums_a_small_array_over_its_rows():
+    x = torch.ones(8, 64).to("xla")
+    with torch.profiler.profile() as profile:
+        total = x.sum(0).cpu()
+    assert "xla::kernel composite.sum" in {event.name for event in profile.events()}
+    assert total.eq(8).all()
+
+
 @pytest.mark.parametrize("dims", [0, (0, 1), (1, 0), (0, 1, 2), 1, (0, 2), -3, ()])
 @pytest.mark.parametrize("keepdim", [False, True])
 def test_sums(dims, keepdim):

@@ -93,7 +93,7 @@ int64_t Estimate::add(const Graph& graph, const std::shared_ptr<const Settings>&
       if (id < 0 && graph.inputs[~id].donatable && !freed[~id]) live -= signature.operands[i].type.bytes();
       if (id < 0) freed[~id] = true;
     }
-    if (signature.get<View>() != nullptr && operands.size() == 1) {  // It holds its storage's memory, and has no more.
+    if (reads_a_view(signature)) {  // It holds its storage's memory, and has no more.
       if (int id = operands[0]; id >= 0 && uses[id] == 0) live += sizes[instruction.first_result] = sizes[id];
       continue;
     }
